@@ -1,0 +1,1 @@
+"""The router, the worker and the Ray processes that host them. Internal."""

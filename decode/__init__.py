@@ -1,0 +1,1 @@
+"""Decode scheduling: admission, continuous batching and preemption. Internal."""

@@ -1,0 +1,187 @@
+"""The cluster's settings: their names, defaults and valid values. A `Config` never changes after it is made."""
+
+import difflib
+import math
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from .errors import ConfigError
+
+COLOCATED = "colocated"
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
+}
+
+
+def _fold(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _auto(value: Any) -> Any:
+    return None if _fold(value) == "auto" else value
+
+
+def _size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _no_bool(value)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", _fold(value))
+    if match is None or match[2] not in _UNITS:
+        raise ValueError("should be a size such as 512MiB or 2GB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _ratio(value: Any) -> Any:
+    if _fold(value) in (None, COLOCATED):
+        return _fold(value)
+    match = re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", value) if isinstance(value, str) else None
+    if match is None or not int(match[1]) or not int(match[2]):
+        raise ValueError(f"should be prefill:decode with at least one of each, such as '1:3', or '{COLOCATED}'")
+    return f"{int(match[1])}:{int(match[2])}"
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_no_bool)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
+Size = Annotated[int, Field(gt=0), BeforeValidator(_size)]
+Text = Annotated[str, Field(min_length=1)]
+Place = Annotated[Text, BeforeValidator(lambda value: str(value) if isinstance(value, PurePath) else value)]
+AutoCount = Annotated[Count | None, BeforeValidator(_auto)]  # None is `auto`
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, value: Any) -> Any:
+        if value is None:  # a heading with every line under it commented out
+            return {}
+        if not isinstance(value, Mapping):
+            return value
+        keys = [_fold(key) for key in value]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise ValueError(f"gives '{twice[0]}' twice")
+        return dict(zip(keys, value.values(), strict=True))
+
+
+class Slo(Section):
+    ttft_ms: Amount = 3000
+    gap_ms: Amount = 100
+
+
+class Kv(Section):
+    block_size: AutoCount = None
+    memory: Annotated[Size | None, BeforeValidator(_auto)] = None
+    gpu_memory_utilization: Annotated[Amount, Field(le=1)] = 0.9
+
+
+class Server(Section):
+    host: Text = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_no_bool)] = 8000  # 0 takes any free port
+    api_key: Text | None = Field(default=None, repr=False)
+    admin_key: Text | None = Field(default=None, repr=False)
+    allow_keyless: bool = False  # permits listening beyond loopback without `api_key`
+
+
+class Limits(Section):
+    body_size: Size = 16 << 20
+    json_depth: Count = 64
+    n: Count = 128  # choices in one request: prompts times `n`
+    stop_strings: Count = 16
+    stop_string_length: Count = 256
+    queue_requests: Count = 1024
+    queue_tokens: Count = 2_000_000
+
+
+class Timeouts(Section):
+    start_s: Amount = 600  # for nodes to appear; downloads and loading do not count
+    silence_s: Amount = 5  # a worker that says nothing for this long is replaced
+    step_s: Amount = 120  # and so is one whose step takes this long
+    transfer_s: Amount = 30
+    drain_s: Amount = 30
+
+
+class Config(Section):
+    model: Place
+    revision: Text | None = None
+    served_model_name: Text | None = None
+    workers: AutoCount = None
+    ratio: Annotated[str | None, BeforeValidator(_ratio)] = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_fold)] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_fold)] = "auto"
+    attention: Annotated[Literal["auto", "flash-attn", "flash-attn-4", "triton"], BeforeValidator(_fold)] = "auto"
+    tensor_parallel: Count = 1
+    max_model_len: AutoCount = None
+    max_batch: AutoCount = None
+    chunk_tokens: AutoCount = None
+    slo: Slo = Slo()
+    kv: Kv = Kv()
+    server: Server = Server()
+    limits: Limits = Limits()
+    timeouts: Timeouts = Timeouts()
+    state_dir: Place | None = None
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            raise ConfigError("; ".join(_explain(problem) for problem in error.errors())) from None
+
+    def num_workers(self, num_gpus: int) -> int:
+        if self.workers is not None:
+            return self.workers
+        if self.ratio not in (None, COLOCATED):
+            return sum(map(int, str(self.ratio).split(":")))
+        return 2 if num_gpus <= 1 else max(1, num_gpus // self.tensor_parallel)
+
+
+def num_prefill_workers(ratio: str | None, num_workers: int) -> int:
+    """How many of the workers only prefill: the ratio, rounded to keep one of each role. 0 means colocated."""
+    if ratio == COLOCATED or num_workers < 2:
+        return 0
+    prefill, decode = map(int, (ratio or "1:1").split(":"))
+    return min(max(1, math.floor(num_workers * prefill / (prefill + decode) + 0.5)), num_workers - 1)
+
+
+def _keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key with its type."""
+    keys: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        keys[prefix + name] = field.annotation
+        if isinstance(field.default, Section):
+            keys |= _keys(type(field.default), f"{prefix}{name}.")
+    return keys
+
+
+def _nearest(word: str, choices: list[str]) -> str:
+    return difflib.get_close_matches(word, choices, n=1, cutoff=0)[0]
+
+
+def _explain(problem: ErrorDetails) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        misplaced = [known for known in _keys() if known.rpartition(".")[2] == problem["loc"][-1]]
+        return f"unknown key '{key}': did you mean '{_nearest(key, misplaced or list(_keys()))}'?"
+    if problem["type"] == "missing":
+        return f"'{key}' is required"
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "model_type":
+        reason = "should be a group of keys"
+    if problem["type"] == "literal_error":
+        reason += f": did you mean '{_nearest(str(problem['input']), list(get_args(_keys()[key])))}'?"
+    if key == "server" or key.endswith("_key") or isinstance(problem["input"], Mapping):
+        return f"'{key or 'the config'}' {reason}"  # the value may be a secret
+    return f"'{key}' is {problem['input']!r}, but {reason}"

@@ -1,0 +1,75 @@
+"""A request as the cluster sees it, and what comes back. Text ends above this layer: here there are only token ids."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How each token is chosen. The draw for an output position depends on `seed` and that position alone."""
+
+    seed: int = 0  # 0 <= seed < 2**64
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_ids: frozenset[int] = frozenset()  # the model's EOS ids are among them, unless the user ignores EOS
+    min_tokens: int = 0  # no stop id is drawn before the output has this many tokens
+    grammar: str | None = None  # in llguidance's serialized form
+    num_logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
+
+    @property
+    def needs_history(self) -> bool:
+        """Whether a draw depends on the tokens before it, other than through the logits."""
+        penalized = self.presence_penalty != 0 or self.frequency_penalty != 0 or self.repetition_penalty != 1
+        return penalized or self.grammar is not None
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    prompt: tuple[int, ...]
+    max_tokens: int  # at least 1, and counts `output`
+    sampling: Sampling = Sampling()
+    output: tuple[int, ...] = ()  # already generated and delivered: a replay goes on from here
+    cache_salt: str = ""
+    score_prompt: bool = False  # report the prompt's own logprobs; this bypasses the prefix cache
+    background: bool = False  # a job's item, which gives way to interactive requests
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """One position's finite log-probabilities, from the model's raw distribution."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]  # (token id, logprob), most likely first
+
+
+class Finish(StrEnum):
+    STOP = "stop"  # the last token is one of `stop_ids`
+    LENGTH = "length"
+    ERROR = "error"
+
+
+class Trace(Struct):
+    """Where a request ran and where its time went. The router fills it in as the request advances."""
+
+    prefill_worker: int | None = None
+    decode_worker: int | None = None
+    link: str | None = None
+    blocks_moved: int = 0
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    handoff_ms: float = 0.0
+    cached_tokens: int = 0
+
+
+class Update(Struct, frozen=True):
+    """The next token of a request, or its failure. The last update, and only the last, has `finish`."""
+
+    token_id: int | None  # None only with Finish.ERROR
+    logprobs: Logprobs | None = None
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # with the first token: one for each prompt token but the first
+    finish: Finish | None = None
+    error: str | None = None

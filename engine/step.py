@@ -1,0 +1,77 @@
+"""The plain data that passes between a worker's schedulers and its runner, and the runner's contract."""
+
+from typing import NewType, Protocol
+
+from msgspec import Struct
+
+from .request import Logprobs, Sampling
+
+BlockId = NewType("BlockId", int)
+SequenceId = NewType("SequenceId", int)
+
+
+class Draw(Struct, frozen=True):
+    """Asks for one token to be sampled from the logits of a row's last position."""
+
+    sampling: Sampling
+    position: int  # how many output tokens come before this one
+    history: tuple[int, ...] = ()  # prompt then output, given only when `sampling.needs_history`
+
+
+class Row(Struct, frozen=True):
+    """One sequence's share of a step: a chunk of its prompt, or one token to decode.
+
+    The runner writes KV for positions `start` to `start + len(token_ids)` and attends to all that come before.
+    Position p is slot `p % block_size` of `blocks[p // block_size]`. The table may be longer than needed.
+    """
+
+    sequence_id: SequenceId
+    start: int
+    token_ids: tuple[int, ...]
+    blocks: tuple[BlockId, ...]
+    draw: Draw | None = None
+    # With overlap, the row's one token is still being sampled, by this row of the previous plan. The entry in
+    # `token_ids` is then a placeholder.
+    carried_from: int | None = None
+    # Prompt scoring: entry i is the token that follows position `start + i`, whose logprobs are wanted. It is as long
+    # as `token_ids`, or one shorter in the prompt's last chunk.
+    score_ids: tuple[int, ...] = ()
+    num_score_logprobs: int = 0
+
+
+class StepPlan(Struct, frozen=True):
+    rows: tuple[Row, ...]  # never empty; rows that decode come before chunks
+    retired: tuple[SequenceId, ...] = ()  # gone from this worker, so whatever the sampler keeps for them can go
+
+
+class RowResult(Struct, frozen=True):
+    token_id: int | None = None  # None if the row had no draw, or its draw failed
+    logprobs: Logprobs | None = None
+    scores: tuple[Logprobs, ...] = ()  # one for each of `score_ids`
+    error: str | None = None  # why the draw failed; the other rows are unaffected
+
+
+class RunnerInfo(Struct, frozen=True):
+    """What a loaded runner settled on, with every `auto` of the config resolved."""
+
+    backend: str  # as shown to users, such as "cpu (avx2)"
+    fingerprint: bytes  # equal on two workers exactly when their blocks are interchangeable
+    num_blocks: int
+    block_size: int
+    max_batch: int  # the most rows in a plan
+    chunk_tokens: int  # the most prefill tokens in a plan; rows that decode come on top
+    depth: int = 1  # how many plans may be launched and not yet collected
+    notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
+
+
+class Runner(Protocol):
+    """Runs plans in the order given. One thread calls it."""
+
+    @property
+    def info(self) -> RunnerInfo: ...
+
+    def launch(self, plan: StepPlan) -> None:
+        """Start a step. It may return before the device has finished."""
+
+    def collect(self) -> list[RowResult]:
+        """Wait for the oldest uncollected step. Its KV is then in the pool, visible to other threads and processes."""

@@ -1,0 +1,1 @@
+"""Serve a language model on a Ray cluster split into prefill and decode workers."""

@@ -1,0 +1,1 @@
+"""Prefill scheduling: admission, order and chunks. Internal."""

@@ -1,0 +1,1 @@
+"""Moving KV blocks between workers: the protocol and the links that carry it. Internal."""
