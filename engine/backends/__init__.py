@@ -1,0 +1,1 @@
+"""The kernels that the decoder calls. `base.py` has the interface."""

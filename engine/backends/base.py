@@ -1,0 +1,79 @@
+"""What the decoder needs from a backend.
+
+A backend picks three types, which the decoder passes along and never looks into:
+
+- `Matrix`: a weight, in whatever form its kernels like.
+- `Value`: an activation, [tokens, width]. It may be a tensor, or stand for a buffer in a recording. It stays valid
+  until the next call of the method that made it.
+- `Step`: whatever the backend prepares once from a `Batch`.
+
+No result may depend on what a slot held before the sequence wrote it: blocks are reused without being cleared.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from ..batch import Batch
+
+Matrix = TypeVar("Matrix")
+Value = TypeVar("Value")
+Step = TypeVar("Step")
+
+
+class Backend(Protocol[Matrix, Value, Step]):
+    @property
+    def name(self) -> str:
+        """As shown to users."""
+
+    @property
+    def kv_format(self) -> str:
+        """Goes into the fingerprint. It must change with the layout inside a block, and with the arithmetic."""
+
+    # Loading. The tensors given are on the CPU, in the model's dtype.
+
+    def vector(self, weight: Tensor) -> Tensor:
+        """Take in a norm's weight."""
+
+    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Matrix:
+        """Take in a weight of [outputs, inputs]. A gated one has the gate's rows, then those of the up projection."""
+
+    def attach(self, pool: Tensor) -> None:
+        """Keep KV in `pool`, [blocks, block bytes] of uint8, from now on."""
+
+    # The operations of a forward pass, called only from within `run`.
+
+    def embed(self, step: Step, table: Matrix) -> Value: ...
+
+    def norm(self, x: Value, weight: Tensor) -> Value:
+        """RMS normalization. Its result goes only to `linear` or `gated_linear`, so it may be fused into them."""
+
+    def linear(self, x: Value, matrix: Matrix) -> Value: ...
+
+    def gated_linear(self, x: Value, matrix: Matrix) -> Value:
+        """silu(gate(x)) * up(x)."""
+
+    def add_linear(self, residual: Value, x: Value, matrix: Matrix) -> Value:
+        """`residual`, which it may overwrite, plus the sum over all ranks of `linear(x, matrix)`."""
+
+    def rotate_and_append(self, step: Step, layer: int, qkv: Value, norms: tuple[Tensor, Tensor] | None) -> Value:
+        """Normalize each query and key head if there are `norms`, rotate them, store KV, and return the queries."""
+
+    def attend(self, step: Step, layer: int, queries: Value) -> Value:
+        """Causal attention over each row's blocks. It reads no block that is wholly outside the layer's window."""
+
+    def keep_outputs(self, step: Step, residual: Value, x: Value) -> tuple[Value, Value]:
+        """Of both, only the tokens in `Batch.outputs`."""
+
+    # Running.
+
+    def run(self, forward: Callable[[Step], Value], batch: Batch) -> Tensor:
+        """The result of `forward`, valid until the next run. `forward` always makes the same calls, so a backend may
+        record them once and replay them."""
+
+    def logits(self, hidden: Tensor, norm: Tensor, head: Matrix) -> Tensor:
+        """[tokens, vocabulary] in float32, from some rows of a run's result. Valid until the next call."""
+
+    def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """A copy of the keys and values in these blocks, each [slots, KV heads, head_dim]."""

@@ -1,0 +1,36 @@
+"""How many bytes KV takes. A block holds the keys and values of every layer for `block_size` tokens."""
+
+from dataclasses import dataclass
+
+from ..errors import StartError
+from ..model.spec import ModelSpec
+
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class KvLayout:
+    """One rank's blocks. The order of the numbers inside a block is the backend's business."""
+
+    spec: ModelSpec  # the rank's shard
+    dtype: str
+    block_size: int
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.spec.num_layers * self.spec.num_kv_heads * self.spec.head_dim * DTYPE_BYTES[self.dtype]
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block_size * self.token_bytes
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+    def blocks_in(self, num_bytes: int) -> int:
+        if num_bytes < self.block_bytes:
+            raise StartError(
+                f"the KV pool would have {max(num_bytes, 0):,} bytes, but one block of {self.block_size} tokens takes "
+                f"{self.block_bytes:,}: raise kv.memory, or run fewer workers on this device"
+            )
+        return num_bytes // self.block_bytes

@@ -1,0 +1,1 @@
+"""The model: what a checkpoint describes, how its weights are read, and the one decoder."""

@@ -1,0 +1,114 @@
+"""Finds a model's files, in a folder or at one commit on the hub. A file in the hub's cache needs no network."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from ..errors import StartError
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    revision: str | None  # a commit, unless there is a folder
+    folder: str | None
+
+    @classmethod
+    def resolve(cls, model: str, revision: str | None) -> Self:
+        if (path := Path(model).expanduser()).is_dir():
+            if revision is not None:
+                raise StartError(f"revision is {revision!r}, but {model} is a folder: only hub models have revisions")
+            return cls(model, None, str(path.resolve()))
+        with _explained(model, "config.json"):
+            return cls(model, Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent.name, None)
+
+    def find(self, file: str) -> Path | None:
+        """Download a file that the model may lack. Without the hub, one that is not in the cache counts as lacking."""
+        if self.folder is not None:
+            return path if (path := Path(self.folder, file)).is_file() else None
+        if self._cached(file) is hub._CACHED_NO_EXIST:
+            return None
+        with _explained(self.name, file):
+            try:
+                return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+            except errors.EntryNotFoundError:
+                return None
+
+    def require(self, file: str) -> Path:
+        """Download a file. The hub's library shows progress, and locks so that only one process does the work."""
+        if self.folder is None:
+            with _explained(self.name, file):
+                return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+        if (path := self.find(file)) is None:
+            raise StartError(f"{self.folder} has no {file}")
+        return path
+
+    def list_weights(self) -> tuple[str, ...]:
+        """The files that hold the weights, having checked that they can be had. It downloads only their index."""
+        if self._at_hand(WEIGHTS):
+            return (WEIGHTS,)
+        index = self.find(INDEX)
+        files = tuple(sorted(set(read_index(index).values()))) if index else (WEIGHTS,)
+        if missing := [file for file in files if not self._at_hand(file)]:
+            if self.folder is not None:
+                raise StartError(f"{self.folder} has no {', '.join(missing)}; weights must be in safetensors format")
+            with _explained(self.name, missing[0]):  # a gated model may show its config and still keep its weights
+                hub.get_hf_file_metadata(hub.hf_hub_url(self.name, missing[0], revision=self.revision))
+        return files
+
+    def fetch_tokenizer(self) -> Path:
+        """The folder with the tokenizer's files. Given a hub id, transformers would ask the hub at every start."""
+        vocabulary = next(filter(None, map(self.find, _VOCABULARIES)), None)
+        if vocabulary is None:
+            raise StartError(f"{self.name} has no tokenizer: found none of {', '.join(_VOCABULARIES)}")
+        for file in _TOKENIZER_FILES + (("merges.txt",) if vocabulary.name == "vocab.json" else ()):
+            self.find(file)
+        return vocabulary.parent
+
+    def _cached(self, file: str) -> object:
+        return hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+
+    def _at_hand(self, file: str) -> bool:
+        return isinstance(self._cached(file), str) if self.folder is None else self.find(file) is not None
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """The file that holds each tensor."""
+    try:
+        return dict(json.loads(path.read_bytes())["weight_map"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StartError(f"{path} is not a safetensors index: {error!r}") from error
+
+
+@contextmanager
+def _explained(model: str, file: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise StartError(
+            f"{model} is gated: accept its terms at https://huggingface.co/{model}, "
+            "then run `hf auth login` or set HF_TOKEN on every node"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise StartError(f"{model} has no such revision on the hub") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartError(f"{model} is neither a folder nor a hub model (a private one needs HF_TOKEN)") from error
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        raise StartError(f"{model} is not a folder, its {file} is not cached, and the hub cannot be reached") from error
+    except errors.EntryNotFoundError as error:
+        raise StartError(f"{model} has no {file} on the hub") from error
+    except StartError:
+        raise
+    except Exception as error:  # a full disk, or any error of the hub's HTTP client
+        raise StartError(f"could not fetch {file} of {model}: {error}") from error
