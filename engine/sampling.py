@@ -239,18 +239,18 @@ def _pick_from_rows(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         for draw in draws
         for s in [draw.sampling]
     ]
-    temperature, top_k, top_p, min_p, uniform = _upload(np.array(settings, np.float64), logits).split(1, dim=1)
+    temperature, top_k, top_p, min_p, uniform = _upload(np.array(settings, np.float64), logits).T[:, :, None]
     weights = (logits / temperature.float()).exp_()
     if any(k < vocab_size or p < 1 for _, k, p, _, _ in settings):
         ordered = logits.sort(dim=1, descending=True).values
         kth = ordered.gather(1, top_k.long() - 1)
         sums = (ordered / temperature.float()).exp_().masked_fill_(ordered < kth, 0).cumsum(1, dtype=torch.float64)
-        last = torch.searchsorted(sums, top_p * sums[:, -1:]).clamp_(max=vocab_size - 1)
+        last = torch.searchsorted(sums, (top_p * sums[:, -1:]).contiguous()).clamp_(max=vocab_size - 1)
         weights.masked_fill_(logits < torch.where(top_p < 1, ordered.gather(1, last).maximum(kth), kth), 0)
     weights.masked_fill_(weights < min_p.float(), 0)
     # A parallel running sum may rise by a rounding error at a token of weight 0, so those are struck out of it.
     sums = weights.cumsum(1, dtype=torch.float64).masked_fill_(weights == 0, 0)
-    return (sums > uniform * sums.amax(dim=1, keepdim=True)).max(dim=1).indices
+    return torch.max(sums > uniform * sums.amax(dim=1, keepdim=True), dim=1).indices
 
 
 def _rank(logits: Tensor, token_ids: Tensor, k: int) -> _Ranking:

@@ -1,0 +1,90 @@
+"""Every call that the links make into torch's CUDA side: memory, IPC handles, streams and events."""
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from .copying import runs
+from .waiting import LinkError
+
+_DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
+
+
+def resolve(device: torch.device) -> torch.device:
+    """The device with its index, which another thread needs: each has its own current device."""
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def current_uuid() -> str:
+    """Names the card. An index cannot, since every Ray actor sees its own card as 0."""
+    return str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+
+
+def current_stream() -> int:
+    return int(torch.cuda.current_stream().cuda_stream)
+
+
+def allocate(num_bytes: int, alignment: int) -> Tensor:
+    padded = torch.zeros(num_bytes + alignment, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()  # other streams and processes do not wait for the zeroing
+    start = -padded.data_ptr() % alignment
+    return padded[start : start + num_bytes]
+
+
+def export(pool: Tensor) -> bytes:
+    """A handle to `pool`, or the reason that there is none: a worker alone on its card runs well without one."""
+    try:
+        return pickle.dumps(reduce_tensor(pool))  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        return pickle.dumps(str(error))
+
+
+def attach(mapping: bytes, device: torch.device) -> Tensor:
+    exported = pickle.loads(mapping)  # an endpoint comes through Ray, which already trusts its pickles
+    if isinstance(exported, str):
+        raise LinkError(f"the peer cannot share its pool: {exported}")
+    rebuild, arguments = exported
+    pool: Tensor = rebuild(*arguments[:_DEVICE_ARGUMENT], device.index, *arguments[_DEVICE_ARGUMENT + 1 :])
+    return pool
+
+
+class CudaCopier:
+    """A `Copier` with a stream of its own. The stream that is current when it is made is taken to be the steps'."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._steps = torch.cuda.current_stream(device)
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[int]:
+        """Make the device and the stream current on this thread, and give the stream's handle."""
+        torch.cuda.set_device(self._device)
+        with torch.cuda.stream(self._stream):
+            yield self._stream.cuda_stream
+
+    def empty(self, num_blocks: int, block_bytes: int) -> Tensor:
+        with self.active():  # memory cached for the steps' stream may still be in use by a queued kernel
+            return torch.empty(num_blocks, block_bytes, dtype=torch.uint8, device=self._device)
+
+    def fence(self) -> Callable[[], None]:
+        launched = self._steps.record_event()
+        return lambda: self._stream.wait_event(launched)
+
+    def copy(self, target: Tensor, target_blocks: Sequence[int], source: Tensor, source_blocks: Sequence[int]) -> None:
+        # A pool made in inference mode can only be written in it, and the mode belongs to a thread.
+        with self.active(), torch.inference_mode():
+            for to, start, count in runs(target, target_blocks, source, source_blocks):
+                target[to : to + count].copy_(source[start : start + count], non_blocking=True)
+
+    def progress(self) -> Callable[[], bool]:
+        """A test of whether all that is queued now has run."""
+        done: Callable[[], bool] = self._stream.record_event().query
+        return done
+
+    def finish(self) -> None:
+        self._stream.synchronize()

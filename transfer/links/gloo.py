@@ -1,0 +1,70 @@
+"""A communicator between CPU ranks, over torch's gloo, bound to one IP address and with no global process group."""
+
+import contextlib
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroupGloo, Store
+
+from .waiting import Deadline
+from .wire import Share
+
+_DATA_TAG, _UNUSED_TAG = 0, 1
+
+
+class _SharedStore(Store):
+    """As much of a store as gloo needs in order to connect. Each rank sets its address once, then reads the others'."""
+
+    def __init__(self, share: Share) -> None:
+        super().__init__()
+        self._share = share
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        for entry in self._share(msgspec.msgpack.encode({key: value})):
+            self._values |= msgspec.msgpack.decode(entry, type=dict[str, bytes])
+
+    def get(self, key: str) -> bytes:
+        return self._values[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        """`set` has waited already."""
+
+
+class GlooCommunicator:
+    def __init__(self, host: str, rank: int, size: int, share: Share, deadline: Deadline) -> None:
+        self.rank, self.size = rank, size
+        gloo: Any = ProcessGroupGloo  # torch's stubs lack most of it
+        options = gloo._Options()
+        # Left to itself, gloo listens on whatever the host's name resolves to.
+        options._devices = [gloo.create_device(hostname=host, lazy_init=False)]
+        options._threads = 1
+        options._timeout = timedelta(seconds=deadline.remaining_s)
+        self._store = _SharedStore(share)  # gloo's own reference does not keep the Python half alive
+        self._group = gloo(self._store, rank, size, options)
+
+    def set_timeout(self, timeout_s: float) -> None:
+        """Give each collective this long."""
+        self._group.set_timeout(timedelta(seconds=timeout_s))
+
+    def transmit(self, peer: int, deadline: Deadline, send: Tensor | None, receive: Tensor | None) -> None:
+        works = [] if send is None else [self._group.send([send], peer, _DATA_TAG)]
+        works += [] if receive is None else [self._group.recv([receive], peer, _DATA_TAG)]
+        # gloo's sends and receives cannot be polled, and a wait that times out closes the connection.
+        deadline.call(lambda: [work.wait(timedelta(seconds=deadline.remaining_s)) for work in works])
+
+    def abort(self) -> None:
+        # gloo's own abort does nothing, but any timeout closes every connection and fails all that is pending.
+        with contextlib.suppress(RuntimeError):
+            never_sent = self._group.recv([torch.empty(1)], (self.rank + 1) % self.size, _UNUSED_TAG)
+            never_sent.wait(timedelta(milliseconds=1))
+        del self._group
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._group.allreduce([tensor]).wait()
+
+    def all_gather(self, gathered: Tensor, tensor: Tensor) -> None:
+        self._group.allgather([list(gathered)], [tensor]).wait()

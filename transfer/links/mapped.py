@@ -1,0 +1,46 @@
+"""The link over a mapped pool, for shared memory and CUDA IPC: the receiver copies once, from pool to pool.
+
+The sender does nothing, so the success of its end says nothing about the copy: its blocks must stay pinned until the
+receiver's end is over.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..link import Transfer
+from .copying import Copier
+from .memory import PoolMemory
+from .waiting import Deadline
+
+
+class MappedLink:
+    """One thread at a time receives from, or releases, any one peer."""
+
+    def __init__(self, pool: Tensor, memory: PoolMemory, copier: Copier) -> None:
+        self._pool = pool
+        self._memory = memory
+        self._copier = copier
+        self._peer_pools: dict[str, Tensor] = {}
+
+    def prepare(self, transfer: Transfer) -> Callable[[Deadline], None]:
+        """This end's part, to be run on a link's thread. Once that returns or raises, the blocks are left alone."""
+        peer, target_blocks = transfer.peer, transfer.target_blocks
+        if target_blocks is None:
+            return lambda deadline: None
+        after_steps = self._copier.fence()
+
+        def receive(deadline: Deadline) -> None:
+            deadline.check()
+            if peer.name not in self._peer_pools:
+                self._peer_pools[peer.name] = self._memory.attach(peer, deadline)
+            try:
+                after_steps()
+                self._copier.copy(self._pool, target_blocks, self._peer_pools[peer.name], transfer.source_blocks)
+            finally:
+                self._copier.finish()
+
+        return receive
+
+    def release(self, name: str) -> None:
+        self._peer_pools.pop(name, None)
