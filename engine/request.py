@@ -65,7 +65,7 @@ class Trace(Struct):
     cached_tokens: int = 0
 
 
-class Update(Struct, frozen=True):
+class Update(Struct, frozen=True, omit_defaults=True):
     """The next token of a request, or its failure. The last update, and only the last, has `finish`."""
 
     token_id: int | None  # None only with Finish.ERROR

@@ -1,0 +1,60 @@
+"""The workers as the router sees them: their roles, and the work that each has been sent."""
+
+from enum import StrEnum
+
+from ..engine.config import Timeouts, num_prefill_workers
+from ..engine.kv.keys import BlockKey
+from ..engine.step import SequenceId
+from .messages import Gauges, Hello
+from .prefix_index import KeyBag, PrefixIndex
+from .vitals import Vitals
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+    COLOCATED = "colocated"
+
+
+class Member:
+    def __init__(self, hello: Hello, timeouts: Timeouts) -> None:
+        self.id, self.pid, self.endpoint, self.info = hello.worker_id, hello.pid, hello.endpoint, hello.info
+        self.cost = hello.cost
+        self.role = Role.COLOCATED
+        self.leaving = False
+        self.gauges = Gauges()
+        self.index = PrefixIndex(hello.keys)
+        self.vitals = Vitals(timeouts)
+        # Load is counted at dispatch, so a burst cannot pile up on a worker before it reports.
+        self.prefill_ms: dict[SequenceId, float] = {}  # left to compute, for every prompt that it still holds
+        self.decode_ms: dict[SequenceId, float] = {}  # added to each of its steps
+        self.unclaimed = {False: KeyBag(), True: KeyBag()}  # blocks that handoffs have yet to fetch, by `background`
+        self.last_dispatch = -1
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.prefill_ms) + len(self.decode_ms)
+
+    def can_promise(self, keys: list[BlockKey], background: bool) -> bool:
+        """Whether one more handoff fits without evicting an unclaimed one. Job items get only half of the pool."""
+        bag = self.unclaimed[background]
+        num_blocks = len(bag) + sum(key not in bag for key in keys)
+        if background:
+            return not len(bag) or num_blocks + len(self.unclaimed[False]) <= self.info.num_blocks // 2
+        return not len(bag) or num_blocks <= self.info.num_blocks
+
+
+def assign_roles(members: list[Member], ratio: str | None, num_workers: int) -> None:
+    """Apply the ratio to whoever is here, changing as few roles as possible. Workers beyond the count start leaving.
+
+    A lone survivor becomes colocated, so the cluster serves on with either role gone.
+    """
+    staying = sorted((member for member in members if not member.leaving), key=lambda member: member.id)
+    for member in staying[num_workers:]:
+        member.leaving = True
+    del staying[num_workers:]
+    num_prefill = num_prefill_workers(ratio, len(staying))
+    preference = [Role.PREFILL, Role.COLOCATED, Role.DECODE]
+    staying.sort(key=lambda member: (preference.index(member.role), len(member.decode_ms)))
+    for place, member in enumerate(staying):
+        member.role = Role.PREFILL if place < num_prefill else Role.DECODE if num_prefill else Role.COLOCATED

@@ -1,0 +1,131 @@
+"""What the router and a worker say to each other, over one ordered connection. Fetches add their own messages.
+
+A sequence id names one attempt at a request. A replay has a new one, so whatever arrives late is simply ignored.
+"""
+
+from msgspec import Struct
+
+from ..engine.config import Slo
+from ..engine.cost import StepCost
+from ..engine.kv.keys import BlockKey
+from ..engine.request import Request, Update
+from ..engine.sequence import Priority
+from ..engine.step import RunnerInfo, SequenceId
+from ..transfer.link import Endpoint
+from ..transfer.messages import Message, Move, Moved, Pin, Pinned, Settle, Want, WorkerId
+
+# From the router.
+
+
+class Prefill(Message, frozen=True):
+    """Compute the prompt and draw a token. Then decode, or with `hands_off` keep the blocks cached until `Drop`."""
+
+    sequence_id: SequenceId
+    request: Request
+    priority: Priority
+    hands_off: bool
+
+
+class Receive(Message, frozen=True):
+    """Another worker has admitted this prompt: fetch its blocks as they are announced, then decode."""
+
+    sequence_id: SequenceId
+    request: Request
+    priority: Priority
+
+
+class Announce(Message, frozen=True):
+    sequence_id: SequenceId
+    num_tokens: int
+    next_token: int | None
+
+
+class Drop(Message, frozen=True):
+    """Let go of whatever is held for the sequence, in any state."""
+
+    sequence_id: SequenceId
+
+
+class Forget(Message, frozen=True):
+    peer: Endpoint
+
+
+class Ping(Message, frozen=True):
+    """Asks for a `Pulse`, and carries the settings that can change live."""
+
+    ttft_ms: float
+    gap_ms: float
+
+    @property
+    def slo(self) -> Slo:
+        return Slo(ttft_ms=self.ttft_ms, gap_ms=self.gap_ms)
+
+
+Command = Prefill | Receive | Announce | Drop | Forget | Ping | Pin | Move | Settle
+
+# From a worker.
+
+
+class Admitted(Message, frozen=True):
+    sequence_id: SequenceId
+    num_cached_tokens: int
+
+
+class Computed(Message, frozen=True):
+    """A chunk of the prompt is done, but not the last."""
+
+    sequence_id: SequenceId
+    num_tokens: int
+
+
+class Produced(Message, frozen=True):
+    sequence_id: SequenceId
+    update: Update
+
+
+class Received(Message, frozen=True):
+    """The handoff is over, and the sender is no longer needed."""
+
+    sequence_id: SequenceId
+    whole: bool  # if not, this worker computes what it could not fetch
+
+
+class Pulse(Message, frozen=True):
+    """Counters that tell a slow worker from a stuck one."""
+
+    num_steps: int
+    stepping: bool
+    num_transfers: int
+    moving: bool
+    cost: StepCost
+
+
+Event = Admitted | Computed | Produced | Received | Pulse | Want | Pinned | Moved
+
+
+class Gauges(Struct, frozen=True, array_like=True):
+    num_running: int = 0
+    num_waiting: int = 0
+    num_used_blocks: int = 0
+    num_cached_blocks: int = 0
+    num_preemptions: int = 0
+
+
+class Report(Struct, frozen=True, array_like=True):
+    """All that a worker has to say at one moment, such as the end of a step."""
+
+    events: list[Event]
+    stored: list[BlockKey]
+    evicted: list[BlockKey]
+    gauges: Gauges
+
+
+class Hello(Struct, frozen=True):
+    """A worker's first words to a router. It holds no request, but may bring a warm cache."""
+
+    worker_id: WorkerId
+    pid: int
+    endpoint: Endpoint
+    info: RunnerInfo
+    cost: StepCost
+    keys: list[BlockKey]

@@ -1,0 +1,213 @@
+"""A worker's decisions: it takes the router's commands, plans steps and absorbs their results.
+
+It can do both kinds of work and does not know its role. It has no clock, thread or I/O: `driver.py` runs it on a real
+model, and the simulation on a fake one. Commands may arrive between a `plan` and its `absorb`.
+"""
+
+from collections import deque
+from typing import assert_never
+
+from ..decode.scheduler import DecodeScheduler
+from ..engine.budget import Budget
+from ..engine.config import Slo
+from ..engine.cost import CostFit
+from ..engine.kv.keys import BlockKey, KeyChain
+from ..engine.kv.pool import BlockPool
+from ..engine.request import Finish, Update
+from ..engine.sequence import Sequence
+from ..engine.step import Row, RowResult, RunnerInfo, SequenceId, StepPlan
+from ..engine.tables import BlockTables
+from ..prefill.scheduler import PrefillScheduler
+from ..transfer.ends import FetchEnds
+from ..transfer.handoff import Receiver
+from ..transfer.link import Endpoint
+from ..transfer.messages import Move, Pin, Settle, WorkerId
+from . import messages as m
+
+
+class Worker:
+    def __init__(self, id: WorkerId, info: RunnerInfo, fit: CostFit) -> None:
+        self.id = id
+        self._info = info
+        self._fit = fit
+        self._slo = Slo()
+        self._pool = BlockPool(info.num_blocks)
+        self._tables = BlockTables(self._pool, info.block_size, info.max_batch)
+        self._ends = FetchEnds(self._pool)
+        self._receiver = Receiver(id, self._tables, self._ends)
+        self._prefill = PrefillScheduler(self._tables)
+        self._decode = DecodeScheduler(self._tables, self._receiver)
+        self._sequences: dict[SequenceId, Sequence] = {}
+        self._promises: dict[SequenceId, list[BlockKey]] = {}
+        self._launched: deque[tuple[StepPlan, list[Sequence]]] = deque()
+        self._retired: list[SequenceId] = []
+        self._events: list[m.Event] = []
+        self._gauges = m.Gauges()
+        self._num_steps = self._num_preemptions = 0
+
+    # The step: plan, run (by the caller), absorb.
+
+    def plan(self) -> StepPlan | None:
+        """The next step to launch, or None if there is nothing to do until a result or a command arrives."""
+        if self._launched and (
+            len(self._launched) == self._info.depth or not self._decode.can_plan_ahead(self._prefill.starved)
+        ):
+            return None
+        decoding = bool(self._decode.running or len(self._receiver))
+        budget = Budget(self._fit.cost, self._slo, self._info.chunk_tokens, decoding)
+        chosen, preempted = self._decode.plan(budget, self._prefill.starved)
+        for sequence in preempted:
+            self._num_preemptions += 1
+            self._prefill.add(sequence)
+        chunks, admitted = self._prefill.plan(budget, self._decode.starved)
+        self._events += [m.Admitted(sequence.id, sequence.num_computed) for sequence in admitted]
+        counts = dict.fromkeys(chosen, 1) | chunks
+        if not counts:
+            if preempted:  # what that freed may let a handoff in
+                self._advance_handoffs()
+            return self.plan() if preempted else None
+        previous = {sequence: index for index, sequence in enumerate(self._launched[-1][1])} if self._launched else {}
+        rows = tuple(sequence.schedule(count, previous.get(sequence)) for sequence, count in counts.items())
+        plan, self._retired = StepPlan(rows, tuple(self._retired)), []
+        self._launched.append((plan, list(counts)))
+        return plan
+
+    def absorb(self, results: list[RowResult], elapsed_ms: float) -> None:
+        """Take in the results of the oldest launched step."""
+        plan, sequences = self._launched.popleft()
+        self._num_steps += 1
+        self._fit.observe(plan, elapsed_ms)
+        for sequence, row, result in zip(sequences, plan.rows, results, strict=True):
+            sequence.num_in_flight -= len(row.token_ids)
+            if sequence.id in self._sequences:
+                self._absorb_row(sequence, row, result)
+            else:
+                self._end(sequence)  # it ended while this step was writing to its blocks
+        self._advance_handoffs()
+
+    def _absorb_row(self, sequence: Sequence, row: Row, result: RowResult) -> None:
+        self._tables.advance(sequence, len(row.token_ids))
+        if row.draw is not None and sequence.hands_off:
+            self._tables.publish_whole(sequence)
+        update = sequence.accept(result)
+        if update is None:
+            self._events.append(m.Computed(sequence.id, sequence.num_computed))
+            return
+        self._events.append(m.Produced(sequence.id, update))
+        if update.finish or sequence.hands_off:
+            self._end(sequence)
+        elif self._prefill.is_active(sequence):
+            self._prefill.remove(sequence)
+            self._decode.add(sequence)
+
+    # The router and the links.
+
+    def hello(self, pid: int, endpoint: Endpoint) -> m.Hello:
+        """Start afresh with a router. What the last one asked for is dropped, and the cache is kept."""
+        self.drop_all()
+        self._pool.take_events()
+        self._events, self._gauges = [], m.Gauges()
+        return m.Hello(self.id, pid, endpoint, self._info, self._fit.cost, self._pool.cached_keys())
+
+    def drop_all(self) -> None:
+        for sequence_id in (*self._sequences, *self._promises):
+            self._drop(sequence_id)
+        self._ends.fail_all()
+
+    def handle(self, command: m.Command) -> None:
+        """Obey the router. The caller also passes `Move` and `Forget` on to the links."""
+        match command:
+            case m.Prefill() | m.Receive():
+                self._begin(command)
+            case m.Announce():
+                self._receiver.announce(command.sequence_id, command.num_tokens, command.next_token)
+            case m.Drop():
+                self._drop(command.sequence_id)
+            case Pin():
+                self._events.append(self._ends.pin(command))
+            case Move():
+                self._ends.move(command)
+            case Settle():
+                self._ends.settle(command.fetch_id, command.num_landed)
+            case m.Ping():
+                self._slo, ends = command.slo, self._ends
+                pulse = m.Pulse(self._num_steps, bool(self._launched), ends.num_moved, ends.moving, self._fit.cost)
+                self._events.append(pulse)
+            case m.Forget():
+                pass
+            case _:
+                assert_never(command)
+        self._advance_handoffs()
+
+    def transfer_ended(self, number: int, error: str | None) -> None:
+        self._events.append(self._ends.moved(number, error))
+        self._advance_handoffs()
+
+    def report(self) -> m.Report | None:
+        """What the router has not heard yet, if anything."""
+        num_running = len(self._tables.admitted)
+        num_waiting = sum(not sequence.blocks for sequence in self._sequences.values())
+        gauges = m.Gauges(num_running, num_waiting, self._pool.num_used, self._pool.num_cached, self._num_preemptions)
+        stored, evicted = self._pool.take_events()
+        if not (self._events or stored or evicted or gauges != self._gauges):
+            return None
+        events, self._events, self._gauges = self._events, [], gauges
+        return m.Report(events, stored, evicted, gauges)
+
+    def check(self) -> None:
+        """Assert that every hold on a block belongs to a sequence or a fetch."""
+        tables = (block for sequence in self._tables.admitted.values() for block in sequence.blocks)
+        self._pool.check([*tables, *self._ends.holds()])
+
+    @property
+    def idle(self) -> bool:
+        return not (self._sequences or self._promises or self._launched or self._pool.num_used or len(self._receiver))
+
+    # A sequence's beginning and end.
+
+    def _begin(self, command: m.Prefill | m.Receive) -> None:
+        chain = KeyChain(self._info.fingerprint, command.request.cache_salt, self._info.block_size)
+        hands_off = isinstance(command, m.Prefill) and command.hands_off
+        sequence = Sequence(command.sequence_id, command.request, command.priority, chain, hands_off)
+        if not self._tables.could_ever_hold(sequence):  # the router checked, but against the pools of that time
+            error = f"the request does not fit the {self._info.num_blocks} KV blocks of worker {self.id}"
+            self._events.append(m.Produced(sequence.id, Update(None, finish=Finish.ERROR, error=error)))
+            return
+        self._sequences[sequence.id] = sequence
+        if isinstance(command, m.Receive):
+            self._decode.expect(sequence)
+            return
+        self._prefill.add(sequence)
+        if hands_off:
+            self._promises[sequence.id] = sequence.keys_with_tail
+            self._pool.promise(self._promises[sequence.id])
+
+    def _advance_handoffs(self) -> None:
+        while len(self._receiver):
+            self._decode.admit(self._prefill.starved)
+            wants, over = self._receiver.advance()
+            self._events += wants
+            for sequence in over:
+                whole = sequence.num_computed == len(sequence.tokens) - 1
+                self._events.append(m.Received(sequence.id, whole))
+                if whole:
+                    self._decode.add(sequence)
+                else:
+                    self._tables.release(sequence)
+                    self._prefill.add(sequence)
+            if not over:
+                return
+
+    def _drop(self, sequence_id: SequenceId) -> None:
+        self._pool.withdraw(self._promises.pop(sequence_id, ()))
+        if sequence := self._sequences.get(sequence_id):
+            self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        """The one way out, for finish, handoff, abort and failure. Blocks are kept while a step may write to them."""
+        if self._sequences.pop(sequence.id, None):
+            self._prefill.remove(sequence)
+            self._decode.remove(sequence)
+        if not sequence.num_in_flight:
+            self._tables.release(sequence)
+            self._retired.append(sequence.id)

@@ -1,0 +1,137 @@
+"""Who holds each KV block, and what it holds. The bytes themselves are the runner's.
+
+A block is in exactly one state, and a new holder takes from them in this order:
+
+    empty      no holder and no key
+    idle       no holder, cached under its key; the least recently used goes first
+    promised   the same, but a handoff has yet to fetch it
+    held       one or more holders; never taken
+
+A block gets its key only once it is written, loses it before it is reused, and is not written in between.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+from ..step import BlockId
+from .keys import BlockKey
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._num_holders = [0] * num_blocks
+        self._blocks: dict[BlockKey, BlockId] = {}
+        self._keys: dict[BlockId, BlockKey] = {}
+        self._empty = [BlockId(block) for block in reversed(range(num_blocks))]  # a stack, to touch few pages
+        self._idle: OrderedDict[BlockId, None] = OrderedDict()
+        self._promised: OrderedDict[BlockId, None] = OrderedDict()
+        self._promises: Counter[BlockKey] = Counter()
+        self._changes: dict[BlockKey, bool] = {}
+
+    @property
+    def num_cached(self) -> int:
+        """Blocks that nobody holds but that a lookup can still find."""
+        return len(self._idle) + len(self._promised)
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + self.num_cached
+
+    @property
+    def num_used(self) -> int:
+        return self.num_blocks - self.num_free
+
+    def cached_keys(self) -> list[BlockKey]:
+        return list(self._blocks)
+
+    def lookup(self, keys: Iterable[BlockKey]) -> list[BlockId]:
+        """The blocks of the longest cached run of leading keys. `acquire` them before anything else allocates."""
+        blocks = []
+        for key in keys:
+            if (block := self._blocks.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def can_acquire(self, shared: Sequence[BlockId], num_new: int) -> bool:
+        return num_new + sum(self._num_holders[block] == 0 for block in shared) <= self.num_free
+
+    def acquire(self, shared: Sequence[BlockId], num_new: int = 0) -> list[BlockId]:
+        """Hold the `shared` blocks and `num_new` blank ones, and return them in that order."""
+        assert self.can_acquire(shared, num_new)
+        for block in shared:
+            if self._num_holders[block] == 0:
+                del self._shelf(block)[block]
+            self._num_holders[block] += 1
+        return [*shared, *(self._take_blank() for _ in range(num_new))]
+
+    def release(self, blocks: Sequence[BlockId]) -> None:
+        """Let go of a table. Its tail will be evicted before its head, which more requests share."""
+        for block in reversed(blocks):
+            assert self._num_holders[block] > 0, f"block {block} was released twice"
+            self._num_holders[block] -= 1
+            if self._num_holders[block] > 0:
+                continue
+            if block in self._keys:
+                self._shelf(block)[block] = None
+            else:
+                self._empty.append(block)
+
+    def publish(self, block: BlockId, key: BlockKey) -> None:
+        """Cache a held, written block. If another block already has the key, this one stays private."""
+        assert self._num_holders[block] > 0 and self._keys.get(block, key) == key
+        if key not in self._blocks:
+            self._blocks[key], self._keys[block] = block, key
+            self._changes[key] = True
+
+    def promise(self, keys: Sequence[BlockKey]) -> None:
+        """Evict the blocks with these keys last, whether they are cached already or will be."""
+        for key in reversed(keys):
+            self._promises[key] += 1
+            self._reshelve(key, self._idle, self._promised)
+
+    def withdraw(self, keys: Sequence[BlockKey]) -> None:
+        """Undo one `promise`."""
+        for key in reversed(keys):
+            self._promises[key] -= 1
+            if self._promises[key] == 0:
+                del self._promises[key]
+                self._reshelve(key, self._promised, self._idle)
+
+    def reset(self) -> None:
+        """Forget every cached block that nobody holds."""
+        self.release(self.acquire((), self.num_free))
+
+    def take_events(self) -> tuple[list[BlockKey], list[BlockKey]]:
+        """The keys stored and the keys evicted since the last call. No key is in both."""
+        changes, self._changes = self._changes, {}
+        return [key for key in changes if changes[key]], [key for key in changes if not changes[key]]
+
+    def check(self, holds: Iterable[BlockId]) -> None:
+        """Assert the invariants, given every hold that anybody has."""
+        held = Counter(holds)
+        assert held == {block: count for block, count in enumerate(self._num_holders) if count}, "holders differ"
+        assert sorted([*held, *self._empty, *self._idle, *self._promised]) == list(range(self.num_blocks))
+        assert self._blocks == {key: block for block, key in self._keys.items()}
+        assert not any(block in self._keys for block in self._empty)
+        assert all(block in self._shelf(block) for block in (*self._idle, *self._promised))
+
+    def _shelf(self, block: BlockId) -> OrderedDict[BlockId, None]:
+        return self._promised if self._keys[block] in self._promises else self._idle
+
+    def _reshelve(self, key: BlockKey, old: OrderedDict[BlockId, None], new: OrderedDict[BlockId, None]) -> None:
+        block = self._blocks.get(key)
+        if block is not None and block in old:
+            new[block] = old.pop(block)
+
+    def _take_blank(self) -> BlockId:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = (self._idle or self._promised).popitem(last=False)
+            key = self._keys.pop(block)
+            del self._blocks[key]
+            self._changes[key] = False
+        self._num_holders[block] = 1
+        return block

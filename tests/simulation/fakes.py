@@ -1,0 +1,143 @@
+"""A model and a link that need no tensors, yet make any wrong, stale or early read change the output.
+
+Each slot of the fake pool holds a fingerprint of the prefix that wrote it, and the next token is a hash of all that is
+read through the block table.
+"""
+
+from collections import deque
+
+from kvbaton.engine.cost import CostFit
+from kvbaton.engine.request import Logprobs
+from kvbaton.engine.step import Row, RowResult, StepPlan
+from kvbaton.transfer.link import LinkKind, link_between
+
+VOCAB_SIZE = 50
+GARBAGE = -1
+
+
+def fingerprint(previous, token):
+    return hash((previous, token))  # of ints only, so the same in every process
+
+
+def draw(slots, seed, position):
+    return hash((*slots, seed, position)) % VOCAB_SIZE
+
+
+def reference(request):
+    """The right output, computed with no pool."""
+    slots, output = [], []
+    for token in request.prompt:
+        slots.append(fingerprint(slots[-1] if slots else 0, token))
+    while len(output) < request.max_tokens and not (output and output[-1] in request.sampling.stop_ids):
+        output.append(draw(slots, request.sampling.seed, len(output)))
+        slots.append(fingerprint(slots[-1], output[-1]))
+    return output
+
+
+def step_ms(plan):
+    return 5 + sum(0.5 + len(row.token_ids) * (1 + row.start / 200) for row in plan.rows)
+
+
+def cost_fit():
+    shapes = [(1, 0, 1), (1, 0, 64), (8, 0, 1), (1, 500, 1), (1, 500, 16)]
+    plans = [StepPlan((Row(0, start, (0,) * count, ()),) * rows) for rows, start, count in shapes]
+    return CostFit((plan, step_ms(plan)) for plan in plans)
+
+
+class FakeModel:
+    def __init__(self, info):
+        self.info = info
+        self.memory = [[GARBAGE] * info.block_size for _ in range(info.num_blocks)]
+        self.num_tokens_run = 0
+        self._last = []
+
+    def written_blocks(self, plan):
+        size = self.info.block_size
+        ranges = ((row, range(row.start, row.start + len(row.token_ids))) for row in plan.rows)
+        return [block for row, positions in ranges for block in {row.blocks[p // size] for p in positions}]
+
+    def run(self, plan):
+        assert 0 < len(plan.rows) <= self.info.max_batch
+        assert sum(len(row.token_ids) for row in plan.rows if len(row.token_ids) > 1) <= self.info.chunk_tokens
+        written = self.written_blocks(plan)
+        assert len(written) == len(set(written)), "two rows write to one block"
+        self._last = [self._run_row(row) for row in plan.rows]
+        return self._last
+
+    def _run_row(self, row):
+        size = self.info.block_size
+        slots = [value for block in row.blocks for value in self.memory[block]][: row.start]
+        assert GARBAGE not in slots, "read a slot that nothing had written"
+        tokens = row.token_ids if row.carried_from is None else [self._last[row.carried_from].token_id]
+        self.num_tokens_run += len(tokens)
+        for position, token in enumerate(tokens, start=row.start):
+            slots.append(fingerprint(slots[-1] if slots else 0, token))
+            self.memory[row.blocks[position // size]][position % size] = slots[-1]
+        scores = tuple(Logprobs(-float(token), ()) for token in row.score_ids)
+        if row.draw is None:
+            return RowResult(scores=scores)
+        if row.draw.sampling.needs_history:
+            assert len(row.draw.history) == len(slots)
+        return RowResult(draw(slots, row.draw.sampling.seed, row.draw.position), scores=scores)
+
+
+class FakeLinks:
+    """Between hosts, transfers go one at a time and complete only when both ends have them first in line."""
+
+    DEADLINE_MS = 1000
+
+    def __init__(self, host):
+        self.host = host
+        self.line = deque()
+        self.open = {}
+        self._broken = set()
+
+    def touched_blocks(self):
+        return {block for t in self.open.values() for block in t.target_blocks or t.source_blocks}
+
+    def start(self, transfer):
+        self.open[transfer.number] = transfer
+        if link_between(self.host.endpoint, transfer.peer) is LinkKind.GLOO:
+            self.line.append(transfer)
+            if len(self.line) == 1:
+                self._issue()
+        elif transfer.target_blocks is None:
+            self.host.after(0, self._end, transfer, None)
+        else:
+            self.host.after(self.host.world.delay_ms(), self._copy, transfer, self._peer(transfer))
+
+    def _peer(self, transfer):
+        return self.host.world.hosts[int(transfer.peer.name)]
+
+    def _issue(self):
+        transfer = self.line[0]
+        self.host.after(0 if transfer.channel in self._broken else self.DEADLINE_MS, self._end, transfer, "deadline")
+        peer = self._peer(transfer)
+        if peer.links.line and peer.links.line[0].number == transfer.number and not self.host.world.loses_transfer():
+            ends = sorted([(self, transfer), (peer.links, peer.links.line[0])], key=lambda e: not e[1].target_blocks)
+            self.host.after(self.host.world.delay_ms(), self._meet, *ends[0], *ends[1])
+
+    @staticmethod
+    def _meet(receiver, incoming, sender, outgoing):
+        ends = ((receiver, incoming), (sender, outgoing))
+        if all(links.host.awake and t.number in links.open and t.channel not in links._broken for links, t in ends):
+            receiver._copy(incoming, sender.host)
+            sender._end(outgoing, None)
+
+    def _copy(self, transfer, sender):
+        for source, target in zip(transfer.source_blocks, transfer.target_blocks, strict=True):
+            self.host.model.memory[target] = list(sender.model.memory[source])
+        self._end(transfer, "injected" if self.host.world.loses_transfer() else None)
+
+    def _end(self, transfer, error):
+        if self.open.pop(transfer.number, None) is None:
+            return
+        if error:
+            self._broken.add(transfer.channel)
+            for block in transfer.target_blocks or ():
+                self.host.model.memory[block] = [GARBAGE] * self.host.model.info.block_size
+        if self.line and self.line[0] is transfer:
+            self.line.popleft()
+            if self.line:
+                self._issue()
+        self.host.transfer_ended(transfer.number, error)

@@ -1,0 +1,98 @@
+"""One seed gives one cluster, its traffic and its faults.
+
+Replay a failure with `python -m tests.simulation.scenario SEED`, or run a range with `FIRST LAST`.
+"""
+
+import random
+import sys
+
+from kvbaton.engine.request import Finish, Sampling
+
+from .fakes import VOCAB_SIZE
+from .world import World
+
+RATIOS = ["1:1", "1:2", "2:1", "1:3", "3:1", "colocated"]
+
+
+def run(seed):
+    rng = random.Random(seed)
+    info = {
+        "num_blocks": rng.choice([6, 8, 12, 24, 64]),
+        "block_size": rng.choice([1, 2, 4, 4, 8]),
+        "max_batch": rng.choice([1, 3, 32, 32]),
+        "chunk_tokens": rng.choice([1, 3, 4, 5, 16, 64]),
+        "depth": rng.choice([1, 2]),
+    }
+    world = World(
+        seed,
+        num_nodes=rng.choice([1, 2, 99]),
+        max_delay_ms=rng.choice([1, 20, 150]),
+        loss_rate=rng.choice([0, 0, 0.15]),
+        info=info,
+        workers=rng.choice([1, 2, 2, 3, 3, 4]),
+        ratio=rng.choice(RATIOS),
+    )
+    capacity = min(info["num_blocks"] * info["block_size"], 120)
+    stems = [[rng.randrange(VOCAB_SIZE) for _ in range(capacity)] for _ in range(3)]
+    fault_rate, num_faults = rng.choice([0, 0.1, 0.25]), 0
+    for _ in range(rng.randint(5, 30)):
+        submit(world, rng, stems, capacity)
+        world.run_for(rng.choice([0, 0, 10, 50, 200]) * rng.random())
+        if rng.random() < 0.15:
+            world.abort(rng.choice(world.calls[-4:]))
+        if rng.random() < 0.15:
+            world.apply(ratio=rng.choice(RATIOS))
+        if rng.random() < 0.04:
+            world.apply(workers=rng.randint(1, 4))
+        if rng.random() < fault_rate:
+            inject_fault(world, rng)
+            num_faults += 1
+    world.loss_rate = 0
+    world.drain()
+    for call in world.calls:  # only a request that three workers died under may be taken for their killer
+        assert call.aborted or call.last.finish is not Finish.ERROR or (num_faults >= 3 and "died" in call.last.error)
+    if not num_faults:
+        assert world.router.totals.lost_workers == 0
+    return world
+
+
+def submit(world, rng, stems, capacity):
+    length = rng.randint(1, capacity - 1)
+    prompt = rng.choice(stems)[: rng.choice([0, length, rng.randint(0, length)])]
+    prompt += [rng.randrange(VOCAB_SIZE) for _ in range(length - len(prompt))]
+    sampling = Sampling(
+        seed=rng.randrange(3),
+        stop_ids=frozenset(rng.sample(range(VOCAB_SIZE), rng.choice([0, 0, 1, 10]))),
+        presence_penalty=rng.choice([0.0] * 9 + [1.0]),
+    )
+    max_tokens = min(rng.choice([1, 2, 5, 20, 100]), capacity - length)
+    world.submit(prompt, max_tokens, sampling=sampling, background=rng.random() < 0.2, score_prompt=rng.random() < 0.1)
+
+
+def inject_fault(world, rng):
+    fault = rng.choice(["kill", "kill", "pause", "freeze", "hang", "cut up", "cut down", "router"])
+    hosts = [host for host in world.living if host.id in world.router.members and host.up]
+    if fault == "router" or not hosts:
+        world.restart_router()
+        return
+    host = rng.choice(hosts)
+    if fault == "kill":
+        host.kill()
+    elif fault in ("pause", "freeze"):
+        host.frozen = True
+        if fault == "pause":
+            world.at(world.now_ms + rng.uniform(0, 2500), host.thaw)
+    elif fault == "hang":
+        host.stuck = True
+    else:
+        (host.up if fault == "cut up" else host.down).cut = True
+
+
+if __name__ == "__main__":
+    for seed in range(int(sys.argv[1]), int(sys.argv[-1]) + 1):
+        try:
+            run(seed)
+        except BaseException:
+            print(f"seed {seed} failed")
+            raise
+    print("passed")

@@ -1,0 +1,291 @@
+"""The real router and workers on a virtual clock, with a fake model, network and supervisor around them."""
+
+import heapq
+import random
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
+
+from msgspec.structs import replace
+
+from kvbaton.cluster import messages, wire
+from kvbaton.cluster.router import Router
+from kvbaton.cluster.vitals import TICK_S
+from kvbaton.cluster.worker import Worker
+from kvbaton.engine.config import Config
+from kvbaton.engine.request import Finish, Request
+from kvbaton.engine.step import RunnerInfo
+from kvbaton.transfer.link import Endpoint
+from kvbaton.transfer.messages import Move
+
+from .fakes import FakeLinks, FakeModel, cost_fit, reference, step_ms
+
+FIT = cost_fit()
+
+
+@dataclass(eq=False)
+class Call:
+    """A user's view of one request."""
+
+    request: Request
+    output: list = field(default_factory=list)
+    times_ms: list = field(default_factory=list)
+    sent_ms: float = 0.0
+    last: object = None
+    life: object = None
+    aborted: bool = False
+
+    @property
+    def trace(self):
+        return self.life.trace
+
+
+class Pipe:
+    """One direction of a connection: late, but in order, until it is cut."""
+
+    def __init__(self, world, deliver):
+        self.world, self.deliver = world, deliver
+        self.cut = False
+        self._free_ms = 0.0
+
+    def send(self, data):
+        if not self.cut:
+            self._free_ms = max(self._free_ms, self.world.now_ms + self.world.delay_ms())
+            self.world.at(self._free_ms, self.deliver, data)
+
+
+class Host:
+    """A worker's process."""
+
+    def __init__(self, world, worker_id):
+        self.world, self.id = world, worker_id
+        self.endpoint = Endpoint(str(worker_id), f"node {worker_id % world.num_nodes}", None, b"", ("", 0))
+        fit = object.__new__(type(FIT))
+        fit.__dict__.update(FIT.__dict__)
+        self.worker = Worker(worker_id, world.info, fit)
+        self.model = FakeModel(world.info)
+        self.links = FakeLinks(self)
+        self.alive, self.frozen, self.stuck = True, False, False
+        self.up = self.down = None
+        self._launched = deque()
+        self._missed = []
+
+    @property
+    def awake(self):
+        return self.alive and not self.frozen
+
+    def after(self, delay_ms, action, *args):
+        self.world.at(self.world.now_ms + delay_ms, self._act, action, *args)
+
+    def _act(self, action, *args):
+        if self.awake:
+            action(*args)
+        elif self.alive:
+            self._missed.append((action, args))
+
+    def thaw(self):
+        self.frozen = False
+        missed, self._missed = self._missed, []
+        for action, args in missed:
+            self._act(action, *args)
+
+    def kill(self):
+        self.alive = False
+        if self.up:
+            self.up.send(None)
+
+    def connect(self):
+        router = self.world.router
+        self.up = Pipe(self.world, lambda data: self.world.hear(router, self, data))
+        self.down = down = Pipe(self.world, lambda data: self._act(self._hear, down, data))
+        self.up.send(self.worker.hello(self.id, self.endpoint))
+
+    def _hear(self, pipe, data):
+        if pipe is not self.down:
+            return
+        if data is None:
+            self.up = self.down = None
+            self.worker.drop_all()
+            self.after(200, self.connect)
+            return
+        commands = wire.decode_commands(data[4:])
+        for command in commands:
+            self.worker.handle(command)
+            if isinstance(command, Move):
+                self.links.start(command.transfer)
+        was_stepping = bool(self._launched)
+        self._work()
+        if all(isinstance(command, messages.Ping) for command in commands):
+            assert was_stepping or not self._launched, "the worker had work, but slept until a ping"
+
+    def transfer_ended(self, number, error):
+        self.worker.transfer_ended(number, error)
+        self._work()
+
+    def _work(self):
+        while plan := self.worker.plan():
+            self._launched.append(plan)
+            if len(self._launched) == 1:
+                self.after(step_ms(plan), self._collect)
+        if self.up and (report := self.worker.report()):
+            self.up.send(wire.frame(report))
+
+    def _collect(self):
+        if self.stuck:
+            return
+        plan = self._launched.popleft()
+        if any(self.world.poison in row.token_ids for row in plan.rows):
+            self.kill()
+            return
+        assert not self.links.touched_blocks() & set(self.model.written_blocks(plan)), "wrote to a block in transfer"
+        self.worker.absorb(self.model.run(plan), step_ms(plan))
+        if self._launched:
+            self.after(step_ms(self._launched[0]), self._collect)
+        self.worker.check()
+        self._work()
+
+
+class World:
+    def __init__(self, seed=0, *, num_nodes=1, max_delay_ms=1.0, loss_rate=0.0, info=None, **settings):
+        self.rng = random.Random(seed)
+        self.num_nodes, self.max_delay_ms, self.loss_rate = num_nodes, max_delay_ms, loss_rate
+        defaults = {"num_blocks": 64, "block_size": 4, "max_batch": 32, "chunk_tokens": 16}
+        self.info = RunnerInfo("fake", b"fake", **defaults | (info or {}))
+        timeouts = {"silence_s": 1, "step_s": 2, "transfer_s": 2}
+        self.config = Config.parse({"model": "fake", "workers": 2, "timeouts": timeouts} | settings)
+        self.now_ms = 0.0
+        self.poison = None  # a token that kills whichever worker runs it
+        self.hosts, self.calls, self.history = [], [], []
+        self._events, self._order, self._epochs = [], count(), count()
+        self._open, self._unsent, self._doomed = {}, [], set()
+        self.router = Router(self.config, 100_000, next(self._epochs))
+        self._tick()
+        self.run_until(lambda: len(self.router.members) == self.config.workers)
+
+    # Time.
+
+    def at(self, when_ms, action, *args):
+        heapq.heappush(self._events, (when_ms, next(self._order), action, args))
+
+    def delay_ms(self):
+        return self.max_delay_ms * self.rng.random() ** 3
+
+    def loses_transfer(self):
+        return self.rng.random() < self.loss_rate
+
+    def run_until(self, done, within_ms=300_000):
+        deadline_ms = self.now_ms + within_ms
+        while not done():
+            self.now_ms, _, action, args = heapq.heappop(self._events)
+            assert self.now_ms < deadline_ms, "the cluster did not get there"
+            action(*args)
+
+    def run_for(self, duration_ms):
+        end_ms = self.now_ms + duration_ms
+        self.run_until(lambda: self._events[0][0] > end_ms)
+        self.now_ms = end_ms
+
+    def drain(self):
+        """Run until all is over, and check every output and pool."""
+        self.run_until(
+            lambda: (
+                not (self._open or self._unsent)
+                and self.router.idle
+                and len(self.router.members) == len(self.living) == self.config.workers
+                and all(host.worker.idle for host in self.living)
+            )
+        )
+        for host in self.living:
+            host.worker.check()
+        for member in self.router.members.values():
+            assert not (member.num_sequences or len(member.index.expected) or any(map(len, member.unclaimed.values())))
+        for call in self.calls:
+            expected = reference(call.request)
+            whole = not call.aborted and call.last.finish is not Finish.ERROR
+            assert call.output == (expected if whole else expected[: len(call.output)])
+
+    # Users.
+
+    def submit(self, prompt, max_tokens=4, **fields):
+        call = Call(Request(tuple(prompt), max_tokens, **fields), sent_ms=self.now_ms)
+        self._open_call(call) if self.router.members else self._unsent.append(call)
+        self.calls.append(call)
+        return call
+
+    def _open_call(self, call):
+        (call.life,) = self.router.submit([replace(call.request, output=tuple(call.output))], self.now_ms)
+        self._open[call.life.id] = call
+        self._flush()
+
+    def abort(self, call):
+        if call.last is not None or call.aborted:
+            return
+        call.aborted = True
+        if call in self._unsent:
+            self._unsent.remove(call)
+        else:
+            del self._open[call.life.id]
+            self.router.cancel(call.life.id)
+            self._flush()
+
+    def apply(self, **changes):
+        self.config = self.config.model_copy(update=changes)
+        self.router.reconfigure(self.config)
+        self._flush()
+
+    # The head and the supervisor.
+
+    @property
+    def living(self):
+        return [host for host in self.hosts if host.alive]
+
+    def restart_router(self):
+        for host in self.living:
+            if host.down:
+                host.up.cut = True
+                host.down.send(None)
+        self._unsent += self._open.values()  # their clients resume them
+        self._open = {}
+        self.router = Router(self.config, 100_000, next(self._epochs))
+
+    def hear(self, router, host, data):
+        if router is not self.router:
+            return
+        if data is None:
+            router.lose(host.id, "its connection closed", self.now_ms)
+        elif not isinstance(data, messages.Hello):
+            router.receive(host.id, wire.decode_report(data[4:]), self.now_ms)
+        elif router.join(data):
+            unsent, self._unsent = self._unsent, []
+            for call in unsent:
+                self._open_call(call)
+        self._flush()
+
+    def _flush(self):
+        self.router.dispatch(self.now_ms)
+        for worker_id, commands in self.router.take_commands().items():
+            if down := self.hosts[worker_id].down:
+                down.send(wire.frame(commands))
+        for request_id, update in self.router.take_updates():
+            call = self._open[request_id]  # so nothing comes after the end, or after an abort
+            self.history.append((self.now_ms, request_id, update.token_id))
+            if call.request.score_prompt and not call.output and update.token_id is not None:
+                assert [-score.chosen for score in update.prompt_logprobs] == list(call.request.prompt[1:])
+            call.output += [] if update.token_id is None else [update.token_id]
+            call.times_ms.append(self.now_ms)
+            if update.finish:
+                call.last = update
+                del self._open[request_id]
+
+    def _tick(self):
+        self.router.tick(self.now_ms)
+        self._flush()
+        for host in self.living:
+            unjoined = host.id not in self.router.members and (host.frozen or (host.up and host.up.cut))
+            if (host.id in self.router.dismissed or unjoined) and host.id not in self._doomed:
+                self._doomed.add(host.id)
+                self.at(self.now_ms + self.rng.uniform(0, 1500), host.kill)
+        for _ in range(self.config.workers - sum(host.id not in self._doomed for host in self.living)):
+            self.hosts.append(Host(self, len(self.hosts)))
+            self.hosts[-1].after(self.rng.uniform(0, 500), self.hosts[-1].connect)
+        self.at(self.now_ms + TICK_S * 1000, self._tick)
