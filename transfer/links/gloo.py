@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroupGloo, Store
+from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
 from .waiting import Deadline
 from .wire import Share
