@@ -1,0 +1,90 @@
+"""The client's operations, written once. `Client` runs these same coroutines for callers who do not await."""
+
+import secrets
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Self
+
+from ..engine.errors import KvbatonError, RequestError
+from .connection import Connection
+from .results import Piece, Result
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or a conversation
+
+
+class AsyncClient:
+    """A kvbaton cluster, from asyncio. The key defaults to KVBATON_API_KEY.
+
+    A request that finds the cluster overloaded or restarting is tried again for up to `retry_s` seconds.
+    """
+
+    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, *, retry_s: float = 60) -> None:
+        self._connection = Connection(url, api_key, retry_s)
+        self.url = self._connection.url
+
+    async def generate(self, prompt: Prompt, **settings: Any) -> Result:
+        """One whole answer. `settings` are the HTTP API's fields, such as `max_tokens` and `temperature`."""
+        async with aclosing(self.stream(prompt, **settings)) as pieces:
+            return Result.join([piece async for piece in pieces])
+
+    async def stream(self, prompt: Prompt, **settings: Any) -> AsyncGenerator[Piece, None]:
+        """The answer token by token. It survives a restart of the router, and closing it cancels the request."""
+        path, body = _request(prompt, settings)
+        received = list(body.get("resume_token_ids") or ())
+        last, finished = None, False
+
+        def rest() -> dict[str, Any] | None:
+            return None if finished else body | {"resume_token_ids": received}
+
+        async with aclosing(self._connection.events(path, rest)) as chunks:
+            async for chunk in chunks:
+                if not chunk["choices"]:
+                    assert last is not None
+                    finished = True
+                    yield Piece.parse(last | {"usage": chunk["usage"]})
+                elif chunk["choices"][0]["finish_reason"]:
+                    last = chunk  # held for the usage. If the stream breaks first, this token is asked for again.
+                else:
+                    piece = Piece.parse(chunk)
+                    received += piece.token_ids
+                    yield piece
+        if not finished:
+            raise KvbatonError(f"the stream from {self.url} ended before the answer did")
+
+    async def status(self) -> dict[str, Any]:
+        """The workers, with their roles, queues and blocks."""
+        return dict(await self._connection.call("GET", "/status"))
+
+    async def set_ratio(self, ratio: str) -> dict[str, Any]:
+        """Change the split, such as "3:1" or "colocated", with no restart. Returns the new status."""
+        return dict(await self._connection.call("POST", "/ratio", {"ratio": ratio}))
+
+    async def apply(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Change config keys on the running cluster: all of them, or none. Returns the new status."""
+        return dict(await self._connection.call("POST", "/apply", changes))
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _request(prompt: Prompt, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    items = () if isinstance(prompt, str) else prompt
+    if isinstance(items, Sequence) and all(isinstance(item, int) for item in items):
+        path, field = "/v1/completions", "prompt"
+    elif isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items):
+        path, field = "/v1/chat/completions", "messages"
+    else:
+        raise RequestError("a prompt is one text, one list of token ids, or one list of messages")
+    if settings.get("n") not in (None, 1):
+        raise RequestError("`n` should be 1, as this call gives one answer: call it once for each")
+    ours = {field: prompt, "stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
+    # With the seed fixed here, a resumed request draws what the first would have.
+    seed = secrets.randbits(63) if settings.get("seed") is None else settings["seed"]
+    return path, {"max_tokens": None, **settings, **ours, "seed": seed}

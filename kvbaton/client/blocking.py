@@ -1,0 +1,88 @@
+"""The client for code that does not await.
+
+It runs an `AsyncClient` on an event loop in a thread of its own, so it works whether or not the caller's thread has a
+running loop, as Jupyter's has, and threads may share it. An interrupt cancels the call that it lands in.
+"""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Coroutine, Generator, Mapping
+from typing import Any, Self, TypeVar
+
+from ..engine.errors import KvbatonError
+from .asynchronous import DEFAULT_URL, AsyncClient, Prompt
+from .results import Piece, Result
+
+T = TypeVar("T")
+
+
+class Client:
+    """A kvbaton cluster. The key defaults to KVBATON_API_KEY.
+
+    A request that finds the cluster overloaded or restarting is tried again for up to `retry_s` seconds.
+    """
+
+    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, *, retry_s: float = 60) -> None:
+        self._client = AsyncClient(url, api_key, retry_s=retry_s)
+        self.url = self._client.url
+        self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
+        closed = asyncio.Event()
+        arguments = (self._loop, self._client, closed)
+        threading.Thread(target=_run_loop, args=arguments, name="kvbaton-client", daemon=True).start()
+        self._close = weakref.finalize(self, self._loop.call_soon_threadsafe, closed.set)
+
+    def generate(self, prompt: Prompt, **settings: Any) -> Result:
+        """One whole answer. `settings` are the HTTP API's fields, such as `max_tokens` and `temperature`."""
+        return self._wait(self._client.generate(prompt, **settings))
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Piece, None, None]:
+        """The answer token by token. It survives a restart of the router, and leaving it cancels the request."""
+        return self._iterate(self._client.stream(prompt, **settings))
+
+    def status(self) -> dict[str, Any]:
+        """The workers, with their roles, queues and blocks."""
+        return self._wait(self._client.status())
+
+    def set_ratio(self, ratio: str) -> dict[str, Any]:
+        """Change the split, such as "3:1" or "colocated", with no restart. Returns the new status."""
+        return self._wait(self._client.set_ratio(ratio))
+
+    def apply(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Change config keys on the running cluster: all of them, or none. Returns the new status."""
+        return self._wait(self._client.apply(changes))
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self._close.alive or self._pid != os.getpid():  # either way, its thread is gone
+            work.close()
+            raise KvbatonError("this client is closed, or was made in another process: make a new one")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def _iterate(self, items: AsyncIterator[T]) -> Generator[T, None, None]:
+        """When the caller leaves early this drops `items`, and asyncio then closes it on its own loop."""
+        while (item := self._wait(_next(items))) is not None:
+            yield item
+
+
+async def _next(items: AsyncIterator[T]) -> T | None:
+    return await anext(items, None)
+
+
+def _run_loop(loop: asyncio.AbstractEventLoop, client: AsyncClient, closed: asyncio.Event) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.run(closed.wait())
+        runner.run(client.close())

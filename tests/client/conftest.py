@@ -1,0 +1,3 @@
+from tests.server.conftest import served, servers
+
+__all__ = ["served", "servers"]

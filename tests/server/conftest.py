@@ -1,0 +1,77 @@
+"""Servers are made once, on first use, and each test gets them with a fresh script."""
+
+import dataclasses
+import functools
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from kvbaton.engine.model.checkpoint import open_checkpoint
+from tests.checkpoints import CHAT_TEMPLATE, tiny_checkpoint
+from tests.server.harness import SMOL, Served
+
+# Each stands for a family's template: it has that family's tags, and shows all that it is given.
+SHOW_ALL = "{{ tools | tojson }}{{ messages | tojson }}"
+QWEN3 = (
+    "{# <tool_call> #}" + SHOW_ALL + "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
+    "{% elif think_first %}<think>\n{% endif %}"
+)
+FAMILIES = {  # template, added tokens, special tokens
+    "plain": (CHAT_TEMPLATE, [], []),
+    "qwen": (QWEN3, ["<tool_call>", "</tool_call>", "<think>", "</think>"], []),
+    "llama": ("{# ipython #}" + SHOW_ALL, [], ["<|python_tag|>"]),
+    "mistral": ("{# [TOOL_CALLS] #}" + SHOW_ALL, [], ["[TOOL_CALLS]"]),
+    "mistral-args": ("{# [TOOL_CALLS] [ARGS] #}" + SHOW_ALL, [], ["[TOOL_CALLS]", "[ARGS]"]),
+}
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's and Mistral's: `▁` for a space, single bytes as a fallback, and a BOS added to every text."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁Hello", "▁world", "▁"]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0, byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    tokenizer.chat_template = "{{ bos_token }}{% for message in messages %} {{ message.content }}{% endfor %}"
+    return tokenizer
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    folder = str(tiny_checkpoint(tmp_path_factory.mktemp("model")))
+    started = []
+
+    def start(family):
+        checkpoint, tokenizer = open_checkpoint(SMOL if family == "smol" else folder)
+        if family == "smol":
+            return Served(checkpoint, tokenizer)
+        changes = {"name": "org/tiny", "spec": dataclasses.replace(checkpoint.spec, vocab_size=280)}
+        if family == "sentencepiece":
+            tokenizer = sentencepiece_tokenizer()
+            changes |= {"eos_ids": frozenset({2, 7}), "sampling_defaults": {"temperature": 0.6, "top_k": 20}}
+        else:
+            tokenizer.chat_template, added, special = FAMILIES[family]
+            tokenizer.add_tokens(added)
+            tokenizer.add_tokens(special, special_tokens=True)
+        return Served(checkpoint, tokenizer, tokenizer_json=tokenizer.backend_tokenizer.to_str(), **changes)
+
+    @functools.cache
+    def server(family):
+        started.append(start(family))
+        return started[-1]
+
+    def fresh(family):
+        server(family).service.reset()
+        return server(family)
+
+    yield fresh
+    for served in started:
+        served.crash()
+
+
+@pytest.fixture
+def served(servers):
+    return servers("plain")
