@@ -26,13 +26,19 @@ from .step import RunnerInfo
 __all__ = ["load_runner", "vector_paths"]
 
 _BLOCK_SIZE = 32
+_MAX_NATIVE_HEAD_DIM = 256
 _MAX_BATCH = {"cpu": 64, "cuda": 256}
 _CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
 _CPU_MEMORY_SHARE = 0.125  # of the machine's memory, for the pools of all its workers
 
 
 def vector_paths() -> list[str]:
-    return []
+    """The paths of the native CPU kernels that this machine can run, best first. Empty if they are not built."""
+    try:
+        from .backends.cpu import _native
+    except ImportError:
+        return []
+    return list(_native.paths())
 
 
 def load_runner(
@@ -47,8 +53,7 @@ def load_runner(
     rank, num_ranks = (placement.group.rank, placement.group.size) if placement.group else (0, 1)
     spec = checkpoint.spec.shard(num_ranks)
     layout = KvLayout(spec, _dtype(spec, config, placement), config.kv.block_size or _BLOCK_SIZE)
-    torch.set_num_threads(placement.num_threads)
-    backend, notices = _backend(layout, placement)
+    backend, notices = _backend(checkpoint, layout, placement)
     weights = Weights(checkpoint, getattr(torch, layout.dtype), rank, num_ranks)
     decoder = Decoder(spec, weights, backend)
 
@@ -78,8 +83,31 @@ def _dtype(spec: ModelSpec, config: Config, placement: Placement) -> str:
     return "bfloat16" if placement.vector_path else "float32"  # torch's bfloat16 is slow on most CPUs
 
 
-def _backend(layout: KvLayout, placement: Placement) -> tuple[Backend[Any, Any, Any], tuple[str, ...]]:
-    reason = "the native kernels are not built (reinstall kvbaton with a C++ compiler at hand)"
+def _backend(
+    checkpoint: Checkpoint, layout: KvLayout, placement: Placement
+) -> tuple[Backend[Any, Any, Any], tuple[str, ...]]:
+    """The backend, and what the user should be told about it."""
+    path = placement.vector_path
+    if placement.device != "cpu":
+        reason = f"there are no kernels for {placement.device}"
+    elif layout.dtype != "bfloat16" and path is not None:
+        reason = f"the native kernels need dtype bfloat16, not {layout.dtype}"
+    elif path is None:
+        reason = "the native kernels are not built on every node (reinstall kvbaton with a C++ compiler at hand)"
+    elif layout.spec.head_dim > _MAX_NATIVE_HEAD_DIM:
+        reason = f"the native kernels take a head_dim of at most {_MAX_NATIVE_HEAD_DIM}"
+    elif path not in vector_paths():
+        raise StartError(
+            f"this machine cannot run the vector path {path}; it has {', '.join(vector_paths()) or 'none'}"
+        )
+    else:
+        from .backends.cpu.backend import CpuBackend
+
+        torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
+        stored = checkpoint.spec.dtype
+        notices = () if stored == layout.dtype else (f"the {stored} weights of {checkpoint.name} run in bfloat16",)
+        return CpuBackend(layout, path, placement.num_threads, placement.group), notices
+    torch.set_num_threads(placement.num_threads)
     notice = f"running on the slow reference backend, whose tokens may vary with batching: {reason}"
     return ReferenceBackend(layout, placement.device, placement.group), (notice,)
 

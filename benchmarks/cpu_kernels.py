@@ -1,0 +1,170 @@
+"""Times the runner alone, with no cluster around it, beside this machine's ceilings as measured in the same run.
+
+    python benchmarks/cpu_kernels.py [MODEL] [--backends avx2 reference] [--threads N] [--transformers]
+
+Each figure is the best of several rounds, since a busy machine only ever adds time.
+"""
+
+import argparse
+import os
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from kvbaton.engine.config import Config
+from kvbaton.engine.load import load_runner, vector_paths
+from kvbaton.engine.model.checkpoint import open_checkpoint
+from kvbaton.engine.model.spec import ModelSpec
+from kvbaton.engine.placement import Placement
+from kvbaton.engine.request import Sampling
+from kvbaton.engine.runner import ModelRunner
+from kvbaton.engine.step import Draw, Row, StepPlan
+
+GREEDY = Draw(Sampling(), 0)
+BLOCK_SIZE, CHUNK = 32, 256
+BATCH, PROMPT, OUTPUT = 32, 256, 128  # the workload that is compared with transformers
+POOL_TOKENS = BATCH * (PROMPT + OUTPUT)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    plans: list[StepPlan]
+    repeats: int
+
+
+def best_seconds(work: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def ceilings(num_threads: int) -> tuple[float, float]:
+    """FLOP/s of torch's best large matrix product, and bytes/s of reading a gigabyte."""
+    torch.set_num_threads(num_threads)
+    square, block = torch.randn(2048, 2048), torch.ones(1 << 28)
+    kinds = [square, square.bfloat16()] if "avx512_bf16" in vector_paths() else [square]
+    seconds = min(best_seconds(lambda matrix=matrix: matrix @ matrix, 10) for matrix in kinds)
+    return 2 * 2048**3 / seconds, block.nbytes / best_seconds(block.sum, 10)
+
+
+def tokens(count: int, seed: int) -> tuple[int, ...]:
+    return tuple(random.Random(seed).choices(range(100, 250), k=count))
+
+
+def table(first_token: int, num_tokens: int) -> tuple[int, ...]:
+    return tuple(range(first_token // BLOCK_SIZE, -(-(first_token + num_tokens) // BLOCK_SIZE)))
+
+
+def prefill(length: int, blocks: tuple[int, ...], seed: int = 0) -> list[StepPlan]:
+    prompt = tokens(length, seed)
+    return [
+        StepPlan(
+            (Row(seed, start, prompt[start : start + CHUNK], blocks, GREEDY if start + CHUNK >= length else None),)
+        )
+        for start in range(0, length, CHUNK)
+    ]
+
+
+def decode(tables: list[tuple[int, ...]], position: int) -> StepPlan:
+    return StepPlan(tuple(Row(index, position, tokens(1, index), each, GREEDY) for index, each in enumerate(tables)))
+
+
+def cases() -> list[Case]:
+    own = [table(index * (PROMPT + OUTPUT), PROMPT + OUTPUT) for index in range(BATCH)]
+    shared = [table(0, 2048) + table(2048 + index * 96, 96) for index in range(BATCH)]
+    return [
+        Case("prefill 256", prefill(256, table(0, 256)), 10),
+        Case("prefill 4,096", prefill(4096, table(0, 4096)), 2),
+        Case("decode 1 at 192", [decode(own[:1], 192)], 60),
+        Case("decode 1 at 4,096", [decode([table(0, 4097)], 4096)], 40),
+        Case("decode 32 at 320", [decode(own, 320)], 30),
+        Case("decode 32 at 2,128, sharing 2,048", [decode(shared, 2128)], 20),
+    ]
+
+
+def batch_workload() -> list[StepPlan]:
+    own = [table(index * (PROMPT + OUTPUT), PROMPT + OUTPUT) for index in range(BATCH)]
+    prefills = [plan for index, blocks in enumerate(own) for plan in prefill(PROMPT, blocks, index)]
+    return prefills + [decode(own, position) for position in range(PROMPT, PROMPT + OUTPUT - 1)]
+
+
+def needs(spec: ModelSpec, plans: list[StepPlan]) -> tuple[int, int]:
+    """The FLOPs that the plans cannot do without, and the bytes of bfloat16 weights and KV that they must read."""
+    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    qkv, rest = spec.hidden_size * (queries + 2 * keys), spec.hidden_size * (queries + 3 * spec.intermediate_size)
+    head, products, numbers = spec.hidden_size * spec.vocab_size, 0, 0
+    for plan in plans:
+        blocks = set()
+        for row in plan.rows:
+            count, end = len(row.token_ids), row.start + len(row.token_ids)
+            products += spec.num_layers * count * (qkv + rest + queries * (row.start + end + 1))
+            products += head * (row.draw is not None) - (count - 1) * rest  # the last layer finishes one token only
+            blocks.update(row.blocks[: end // BLOCK_SIZE])
+        numbers += spec.num_layers * (qkv + rest + 2 * keys * len(blocks) * BLOCK_SIZE)
+        numbers += head * any(row.draw for row in plan.rows)
+    return 2 * products, 2 * numbers
+
+
+def play(runner: ModelRunner, plans: list[StepPlan]) -> None:
+    for plan in plans:
+        runner.launch(plan)
+        runner.collect()
+
+
+def transformers_seconds(model: str, dtype: torch.dtype, num_threads: int) -> float:
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(num_threads)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    prompts = torch.tensor([tokens(PROMPT, index) for index in range(BATCH)])
+    settings = {"max_new_tokens": OUTPUT, "min_new_tokens": OUTPUT, "do_sample": False}
+    return best_seconds(lambda: network.generate(prompts, attention_mask=torch.ones_like(prompts), **settings), 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    choices = [*vector_paths(), "reference"]
+    parser.add_argument("--backends", nargs="+", choices=choices, default=choices[:1])
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--transformers", action="store_true", help="also time a whole batch against its generate()")
+    args = parser.parse_args()
+
+    checkpoint, _ = open_checkpoint(args.model)
+    spec = checkpoint.spec
+    flops, bandwidth = ceilings(args.threads)
+    print(f"{args.threads} threads: torch multiplies at {flops / 1e9:.0f} GFLOP/s and reads {bandwidth / 1e9:.1f} GB/s")
+    batch_seconds = {}
+    for backend in args.backends:
+        path = None if backend == "reference" else backend
+        token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * (2 if path else 4)
+        config = Config(model=args.model, kv={"block_size": BLOCK_SIZE, "memory": POOL_TOKENS * token_bytes})
+        placement = Placement("cpu", args.threads, 1.0, path)
+        runner = load_runner(checkpoint, config, placement, lambda size: torch.zeros(size, dtype=torch.uint8))
+        print(f"\n{runner.info.backend:36}{'ms':>9}{'GFLOP/s':>16}{'GB/s':>15}")
+        for case in cases():
+            seconds = best_seconds(lambda runner=runner, case=case: play(runner, case.plans), case.repeats)
+            rate, traffic = (amount / seconds for amount in needs(spec, case.plans))
+            print(
+                f"{case.name:36}{seconds * 1e3:9.1f}{rate / 1e9:9.0f} ({rate / flops:4.0%})"
+                f"{traffic / 1e9:8.1f} ({traffic / bandwidth:4.0%})"
+            )
+        if args.transformers:
+            batch_seconds[runner.info.backend] = best_seconds(lambda runner=runner: play(runner, batch_workload()), 1)
+    if args.transformers:
+        dtypes = (torch.bfloat16, torch.float32)
+        theirs = {f"transformers, {dtype}": transformers_seconds(args.model, dtype, args.threads) for dtype in dtypes}
+        print(f"\n{BATCH} prompts of {PROMPT} tokens, {OUTPUT} out")
+        for name, seconds in (batch_seconds | theirs).items():
+            print(f"{name:36}{BATCH * OUTPUT / seconds:9.0f} tokens/s{min(theirs.values()) / seconds:7.2f}x")
+
+
+if __name__ == "__main__":
+    main()

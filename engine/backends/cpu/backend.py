@@ -1,0 +1,231 @@
+"""Drives the native kernels. The first run records the decoder's calls as a list of ops, and every run replays it.
+
+Activations are float32 buffers that all layers share; weights and KV are bfloat16. The ops hold raw addresses, so
+whatever they point to must live as long as this backend does.
+"""
+
+import contextlib
+import mmap
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...batch import Batch
+from ...kv.layout import KvLayout
+from ...placement import RankGroup
+from . import _native
+
+_CHUNK = 32  # kChunk of linear.h: a matrix's inputs are padded to a multiple of it
+_SLAB_BYTES = 256 << 20
+
+
+class _Kind(IntEnum):
+    """`Kind` of engine.h."""
+
+    ANGLES = 0
+    EMBED = 1
+    LINEAR = 2
+    GATED_LINEAR = 3
+    ADD_LINEAR = 4
+    APPEND = 5
+    ATTEND = 6
+    KEEP = 7
+    LOOKUP = 8
+
+
+@dataclass(frozen=True)
+class Packed:
+    panels: Tensor  # laid out as linear.h describes
+    bias: Tensor | None  # float32, in the order of the panels' columns
+    num_inputs: int
+    num_outputs: int
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a recorded op leaves its result."""
+
+    buffer: Tensor  # [capacity, width]
+    kept: bool = False  # it has a row for each of the batch's outputs, not for each token
+    norm: Tensor | None = None  # the product that reads it is to normalize it first
+
+
+@dataclass
+class _Segment:
+    """Ops that run without a return to Python. Only a sum over ranks ends one."""
+
+    kept: bool
+    ops: bytearray = field(default_factory=bytearray)
+    to_reduce: Slot | None = None
+
+
+def _op(
+    kind: _Kind,
+    x: Tensor | None = None,
+    out: Tensor | None = None,
+    *,
+    matrix: Packed | None = None,
+    norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    layer: int = 0,
+    window: int = 0,
+) -> bytes:
+    """`Op` of engine.h."""
+    panels, bias = (matrix.panels, matrix.bias) if matrix else (None, None)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (x, out, panels, bias, norm, key_norm)]
+    widths = [0 if tensor is None else tensor.shape[1] for tensor in (x, out)]
+    return struct.pack("6P5i0P", *addresses, kind, *widths, layer, window)
+
+
+class _Arena:
+    """Memory for weights, on huge pages where the system has them, and in the order that a step reads them."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, num_bytes: int) -> Tensor:
+        if num_bytes > len(self._free):
+            slab = mmap.mmap(-1, max(num_bytes, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)  # untouched pages cost nothing
+            with contextlib.suppress(AttributeError, OSError):
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(slab, dtype=torch.uint8)
+        taken, self._free = self._free[:num_bytes], self._free[num_bytes:]
+        return taken
+
+
+class CpuBackend:
+    def __init__(self, layout: KvLayout, path: str, num_threads: int, group: RankGroup | None) -> None:
+        spec = self._spec = layout.spec
+        self.name = f"cpu ({path})"
+        self.kv_format = f"cpu 1 {path}"
+        self._block_size, self._group = layout.block_size, group
+        self._lanes = _native.paths()[path]
+        sizes = (spec.num_heads, spec.num_kv_heads, spec.head_dim, layout.block_size, spec.vocab_size)
+        frequencies = np.array(spec.rope_frequencies, np.float32).data
+        self._engine = _native.create(path, num_threads, *sizes, spec.norm_eps, spec.rope_scale, frequencies)
+        self._arena = _Arena()
+        self._pool = torch.empty(0)
+        self._logits = torch.empty(0, spec.vocab_size)
+        self._capacity = 0  # the most tokens that the recording can take
+        self._buffers: dict[str, Tensor] = {}
+        self._segments: list[_Segment] = []
+        self._result = torch.empty(0)
+
+    def vector(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Packed:
+        num_outputs, num_inputs = len(weight) // (2 if gated else 1), weight.shape[1]
+        columns = self._by_panel(_pad(weight, 1, _CHUNK).view(torch.int32), gated)  # an int32 is a pair of inputs
+        panels = self._arena.take(columns.nbytes).view(torch.int32).view(columns.mT.shape).copy_(columns.mT)
+        return Packed(panels, None if bias is None else self._by_panel(bias.float(), gated), num_inputs, num_outputs)
+
+    def attach(self, pool: Tensor) -> None:
+        self._pool = pool
+        _native.attach(self._engine, pool.data_ptr(), *pool.shape)
+
+    def embed(self, step: None, table: Packed) -> Slot:
+        out = self._slot("hidden", table.num_inputs)
+        self._record(_op(_Kind.EMBED, None, out.buffer, matrix=table))
+        return out
+
+    def norm(self, x: Slot, weight: Tensor) -> Slot:
+        return replace(x, norm=weight)
+
+    def linear(self, x: Slot, matrix: Packed) -> Slot:
+        return self._product(_Kind.LINEAR, x, matrix, self._slot("linear", matrix.num_outputs, x.kept))
+
+    def gated_linear(self, x: Slot, matrix: Packed) -> Slot:
+        return self._product(_Kind.GATED_LINEAR, x, matrix, self._slot("gated", matrix.num_outputs, x.kept))
+
+    def add_linear(self, residual: Slot, x: Slot, matrix: Packed) -> Slot:
+        if self._group is None:
+            return self._product(_Kind.ADD_LINEAR, x, matrix, residual)
+        # The other ranks overwrite their copy of the residual, so that the sum counts it once.
+        self._product(_Kind.LINEAR if self._group.rank else _Kind.ADD_LINEAR, x, matrix, residual)
+        self._segments[-1].to_reduce = residual
+        self._segments.append(_Segment(residual.kept))
+        return residual
+
+    def rotate_and_append(self, step: None, layer: int, qkv: Slot, norms: tuple[Tensor, Tensor] | None) -> Slot:
+        query_norm, key_norm = norms or (None, None)
+        self._record(_op(_Kind.APPEND, None, qkv.buffer, norm=query_norm, key_norm=key_norm, layer=layer))
+        return qkv  # rotated in place: each row starts with its queries
+
+    def attend(self, step: None, layer: int, queries: Slot) -> Slot:
+        out = self._slot("attended", self._spec.num_heads * self._spec.head_dim)
+        window = min(self._spec.windows[layer] or self._spec.max_positions, self._spec.max_positions)
+        self._record(_op(_Kind.ATTEND, queries.buffer, out.buffer, layer=layer, window=window))
+        return out
+
+    def keep_outputs(self, step: None, residual: Slot, x: Slot) -> tuple[Slot, Slot]:
+        for slot in (residual, x):
+            self._record(_op(_Kind.KEEP, None, slot.buffer))
+        return replace(residual, kept=True), replace(x, kept=True)
+
+    def run(self, forward: Callable[[None], Slot], batch: Batch) -> Tensor:
+        num_rows = {False: len(batch.token_ids), True: len(batch.outputs)}
+        if num_rows[False] > self._capacity:
+            self._capacity = max(512, 2 * num_rows[False])
+            self._buffers, self._segments = {}, [_Segment(kept=False)]
+            self._record(_op(_Kind.ANGLES))
+            self._result = forward(None).buffer
+        self._prepare(batch)
+        for segment in self._segments:
+            _native.run(self._engine, segment.ops, num_rows[segment.kept])
+            if self._group is not None and (slot := segment.to_reduce) is not None:
+                self._group.all_reduce(slot.buffer[: num_rows[slot.kept]])
+        return self._result[: num_rows[True]]
+
+    def logits(self, hidden: Tensor, norm: Tensor, head: Packed) -> Tensor:
+        hidden = hidden.contiguous()
+        num_rows = hidden.shape[0]
+        if num_rows > self._logits.shape[0]:
+            self._logits = torch.empty(2 * num_rows, head.num_outputs)
+        _native.run(self._engine, _op(_Kind.LINEAR, hidden, self._logits, matrix=head, norm=norm), num_rows)
+        return self._logits[:num_rows]
+
+    def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
+        if not 0 <= layer < self._spec.num_layers:
+            raise IndexError(f"there is no layer {layer}")
+        slots = np.arange(len(blocks) * self._block_size, dtype=np.int32)
+        row_starts = np.array([0, len(slots)], np.int32)
+        self._prepare(Batch(np.zeros_like(slots), slots, row_starts, np.array([blocks], np.int32), slots))
+        found = torch.empty(len(slots), 2, self._spec.num_kv_heads, self._spec.head_dim)
+        _native.run(self._engine, _op(_Kind.LOOKUP, None, found.flatten(1), layer=layer), len(slots))
+        return found[:, 0].bfloat16(), found[:, 1].bfloat16()
+
+    def _prepare(self, batch: Batch) -> None:
+        arrays = (batch.token_ids, batch.positions, batch.row_starts, batch.tables, batch.outputs)
+        _native.prepare(self._engine, *(array.data for array in arrays))
+
+    def _by_panel(self, rows: Tensor, gated: bool) -> Tensor:
+        """[outputs, ...] as [panels, 2 * lanes, ...]. A gated panel has gates first, then the matching ups."""
+        if gated:
+            return torch.cat([_pad(half, 0, self._lanes).unflatten(0, (-1, self._lanes)) for half in rows.chunk(2)], 1)
+        return _pad(rows, 0, 2 * self._lanes).unflatten(0, (-1, 2 * self._lanes))
+
+    def _slot(self, name: str, width: int, kept: bool = False) -> Slot:
+        if (key := f"{name} {width}") not in self._buffers:
+            self._buffers[key] = torch.empty(self._capacity, width)
+        return Slot(self._buffers[key], kept)
+
+    def _product(self, kind: _Kind, x: Slot, matrix: Packed, out: Slot) -> Slot:
+        assert (x.buffer.shape[1], out.buffer.shape[1]) == (matrix.num_inputs, matrix.num_outputs)
+        self._record(_op(kind, x.buffer, out.buffer, matrix=matrix, norm=x.norm))
+        return out
+
+    def _record(self, op: bytes) -> None:
+        self._segments[-1].ops += op
+
+
+def _pad(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+    """With zeros at the end of one dimension."""
+    extra = -tensor.shape[dim] % multiple
+    return functional.pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, extra)) if extra else tensor

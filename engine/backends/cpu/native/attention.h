@@ -1,0 +1,254 @@
+// Paged attention, the same for prefill and decode.
+//
+// A task is one KV head for one team of tokens; each query head of each token is a row. Keys are taken a span at a time,
+// at fixed absolute positions, with a running softmax. A key that a row does not see has a weight of exactly 0 and
+// leaves its sums as they were, so a row gets the same bits whatever rows it shares a tile with.
+
+constexpr int kSpan = 256;
+constexpr int kSpanStrips = kSpan / kLanes;
+constexpr int kScoreStride = kSpan + kPanel;  // an odd last strip still fills a whole tile
+constexpr int kQueryStride = kMaxHeadDim + 32; // not a power of two, which would put all rows in the same cache sets
+
+// Keys, by their offset in a span.
+struct Range {
+  int first = kSpan, end = 0;
+
+  bool empty() const { return first >= end; }
+  int first_strip() const { return first / kLanes; }
+  int end_strip() const { return ceil_div(end, kLanes); }
+  void include(Range other) {
+    if (!other.empty()) first = std::min(first, other.first), end = std::max(end, other.end);
+  }
+};
+
+struct Strips {
+  const Bf16* at[kSpanStrips];  // valid only for the range being attended to
+  int num_dims;
+};
+
+// scores = queries x keys. The first tile to read the strips is `cold`, and prefetches their values and the next keys.
+template <int Rows>
+struct Score {
+  __attribute__((noinline)) static void run(const Operand* queries, const Strips& strips, Range range, bool cold,
+                                            float* scores) {
+    const int last = range.end_strip() - 1, num_dims = strips.num_dims, values_offset = kLanes * num_dims;
+    for (int strip = range.first_strip(); strip <= last; strip += 2) {
+      const Bf16 *low = strips.at[strip], *high = strips.at[std::min(strip + 1, last)];
+      const Bf16 *next_low = strips.at[std::min(strip + 2, last)], *next_high = strips.at[std::min(strip + 3, last)];
+      Tile<Rows> tile;
+      tile.clear();
+      KVBATON_PRAGMA(GCC unroll 1)
+      for (int dim = 0; dim < num_dims; dim += 2) {
+        const size_t offset = size_t(dim) * kLanes;
+        if (cold) {
+          prefetch(uintptr_t(low + values_offset + offset));
+          prefetch(uintptr_t(high + values_offset + offset));
+          prefetch(uintptr_t(next_low + offset));
+          prefetch(uintptr_t(next_high + offset));
+        }
+        tile.template add_pair<kQueryStride>(queries + dim, low + offset, high + offset);
+      }
+      tile.save(scores + strip * kLanes, kScoreStride);
+    }
+  }
+};
+
+// sums = sums * decays + weights x values.
+template <int Rows>
+struct Mix {
+  __attribute__((noinline)) static void run(const Operand* weights, const Strips& strips, Range range,
+                                            const float* decays, float* sums, int sums_stride) {
+    const int num_dims = strips.num_dims;
+    for (int dim = 0; dim < num_dims; dim += kPanel) {
+      const int high = dim + kLanes < num_dims ? kPanel : 0;  // an odd last vector is summed twice, into padding
+      Tile<Rows> tile;
+      KVBATON_UNROLL for (int row = 0; row < Rows; ++row) {
+        tile.sums[row][0] = load<Floats>(sums + row * sums_stride + dim) * decays[row];
+        tile.sums[row][1] = load<Floats>(sums + row * sums_stride + dim + kLanes) * decays[row];
+      }
+      for (int strip = range.first_strip(); strip < range.end_strip(); ++strip) {
+        const Bf16* values = strips.at[strip] + kLanes * num_dims + 2 * dim;
+        const Operand *left = weights + strip * kLanes, *end = weights + std::min(range.end, (strip + 1) * kLanes);
+        KVBATON_PRAGMA(GCC unroll 1)
+        for (; left < end; left += 2, values += 2 * num_dims)
+          tile.template add_pair<kScoreStride>(left, values, values + high);
+      }
+      tile.save(sums + dim, sums_stride);
+    }
+  }
+};
+
+// One row's running softmax, in base 2.
+struct Softmax {
+  Floats total;  // each lane sums its own keys
+  float peak;
+
+  // Turns the scores of `all` into weights, which are 0 outside `seen`. Returns the factor for the earlier sums.
+  KVBATON_INLINE float advance(float* scores, Range all, Range seen, Operand* weights) {
+    const int first = all.first_strip() * kLanes, end = all.end_strip() * kLanes;
+    if (seen.empty()) seen = {end, end};
+    std::fill(scores + first, scores + seen.first, -std::numeric_limits<float>::infinity());
+    std::fill(scores + seen.end, scores + end, -std::numeric_limits<float>::infinity());
+    Floats peaks = splat(peak);
+    for (int key = first; key < end; key += kLanes) peaks = larger(peaks, load<Floats>(scores + key));
+    const float new_peak = largest_lane(peaks);
+    const Floats decay = power_of_2(splat(peak - new_peak));
+    Floats sum = total * decay;
+    for (int key = first; key < end; key += kLanes) {
+      const Floats weight = power_of_2(load<Floats>(scores + key) - new_peak);
+      store_operands(weights + key, weight);
+      sum += weight;
+    }
+    total = sum, peak = new_peak;
+    return decay[0];
+  }
+};
+
+class Team {
+ public:
+  static size_t scratch_bytes(const Model& model, int num_tokens) {
+    const size_t num_dims = round_up(model.head_dim, kPanel), num_rows = num_tokens * model.num_heads / model.num_kv_heads;
+    return 2 * kSpan * num_dims * sizeof(Bf16) +
+           num_rows * (sizeof(Softmax) + kQueryStride * sizeof(Operand) + num_dims * sizeof(float));
+  }
+
+  Team(Engine& engine, const Op& op, int team, int kv_head, Scratch& scratch)
+      : op_(op),
+        blocks_(engine, op.layer),
+        tokens_(engine.batch.tokens.data()),
+        members_(&engine.batch.order[engine.batch.team_starts[team]]),
+        num_members_(engine.batch.team_starts[team + 1] - engine.batch.team_starts[team]),
+        kv_head_(kv_head),
+        num_heads_(engine.model.num_heads / engine.model.num_kv_heads),
+        head_dim_(engine.model.head_dim),
+        sums_stride_(round_up(head_dim_, kPanel)) {
+    const int num_rows = num_members_ * num_heads_;
+    strips_.num_dims = round_up(head_dim_, kLanes);
+    copies_ = reinterpret_cast<Bf16*>(scratch.lines.data());
+    softmaxes_ = reinterpret_cast<Softmax*>(copies_ + 2 * kSpan * sums_stride_);
+    queries_ = reinterpret_cast<Operand*>(softmaxes_ + num_rows);
+    sums_ = reinterpret_cast<float*>(queries_ + num_rows * kQueryStride);
+  }
+
+  void attend() {
+    int first = std::numeric_limits<int>::max(), last = 0;
+    for (int member = 0; member < num_members_; ++member) {
+      first = std::min(first, std::max(0, token(member).position + 1 - op_.window));
+      last = std::max(last, token(member).position);
+    }
+    start_rows();
+    for (span_ = first / kSpan * kSpan; span_ <= last; span_ += kSpan) {
+      for (int member = 0, end; member < num_members_; member = end) {
+        Range range = seen_by(member);
+        for (end = member + 1; end < num_members_ && same_blocks(member, end); ++end) range.include(seen_by(end));
+        if (range.empty()) continue;
+        find_strips(token(member).table, range);
+        const Tiling tiling((end - member) * num_heads_);
+        for (int tile = 0; tile < tiling.num_tiles; ++tile)
+          attend_tile(member * num_heads_ + tiling.start(tile), tiling.size(tile), tile == 0);
+      }
+    }
+    finish_rows();
+  }
+
+ private:
+  const Token& token(int member) const { return tokens_[members_[member]]; }
+
+  // Where a row's head is, in a buffer with a line for each token.
+  size_t offset(int row, int width) const {
+    return size_t(members_[row / num_heads_]) * width + (kv_head_ * num_heads_ + row % num_heads_) * head_dim_;
+  }
+
+  Range seen_by(int member) const {
+    const int end = token(member).position + 1;
+    return {std::max(0, std::max(0, end - op_.window) - span_), std::min(kSpan, end - span_)};
+  }
+
+  // Whether one table serves both in this span: they are of one sequence, or the span is in a prefix that they share.
+  bool same_blocks(int one, int other) const {
+    const int32_t *table = token(one).table, *other_table = token(other).table;
+    if (table == other_table) return true;
+    for (const Range seen : {seen_by(one), seen_by(other)})
+      if (seen.end - seen.first != kSpan) return false;
+    const int first = span_ / blocks_.block_size, end = ceil_div(span_ + kSpan, blocks_.block_size);
+    return std::equal(table + first, table + end, other_table + first);
+  }
+
+  void start_rows() {
+    const float scale = kLog2E / std::sqrt(float(head_dim_));
+    for (int row = 0; row < num_members_ * num_heads_; ++row) {
+      const float* query = op_.x + offset(row, op_.x_width);
+      for (int dim = 0; dim < sums_stride_; dim += kLanes) {
+        store_operands(queries_ + row * kQueryStride + dim, load_first(query + dim, head_dim_ - dim) * scale);
+        store(sums_ + row * sums_stride_ + dim, Floats{});
+      }
+      softmaxes_[row].total = Floats{};
+      softmaxes_[row].peak = -1e30f;  // finite, so that a span in which the row sees nothing makes no NaN
+    }
+  }
+
+  void finish_rows() {
+    for (int row = 0; row < num_members_ * num_heads_; ++row) {
+      const float scale = 1.0f / sum_of_lanes(softmaxes_[row].total);
+      float* out = op_.out + offset(row, op_.out_width);
+      for (int dim = 0; dim < head_dim_; dim += kLanes)
+        store_first(out + dim, load<Floats>(sums_ + row * sums_stride_ + dim) * scale, head_dim_ - dim);
+    }
+  }
+
+  void find_strips(const int32_t* table, Range range) {
+    for (int strip = range.first_strip(); strip < range.end_strip(); ++strip)
+      strips_.at[strip] = blocks_.in_place ? blocks_.strip(table, span_ + strip * kLanes, kv_head_)
+                                           : copy_strip(table, strip, range);
+  }
+
+  const Bf16* copy_strip(const int32_t* table, int strip, Range range) {
+    const StripShape shape{kLanes, strips_.num_dims};
+    Bf16* copy = copies_ + strip * shape.size();
+    std::fill_n(copy, shape.size(), 0);
+    for (int key = std::max(range.first, strip * kLanes); key < std::min(range.end, (strip + 1) * kLanes); ++key) {
+      const Bf16* stored = blocks_.strip(table, span_ + key, kv_head_);
+      Bf16 *keys = copy + shape.key(key % kLanes, 0), *values = copy + shape.value(key % kLanes, 0);
+      for (int dim = 0; dim < head_dim_; dim += 2) std::memcpy(keys + dim * kLanes, stored + dim, 2 * sizeof(Bf16));
+      for (int dim = 0; dim < head_dim_; ++dim) values[2 * dim] = stored[head_dim_ + dim];
+    }
+    return copy;
+  }
+
+  void attend_tile(int first_row, int num_rows, bool cold) {
+    Range seen[kTileRows], all;
+    for (int row = 0; row < num_rows; ++row) all.include(seen[row] = seen_by((first_row + row) / num_heads_));
+    if (all.empty()) return;
+    alignas(64) float scores[kTileRows * kScoreStride];
+    alignas(64) Operand weights[kTileRows * kScoreStride];
+    float decays[kTileRows];
+    with_rows<Score>(num_rows, queries_ + first_row * kQueryStride, strips_, all, cold, &scores[0]);
+    for (int row = 0; row < num_rows; ++row)
+      decays[row] = softmaxes_[first_row + row].advance(scores + row * kScoreStride, all, seen[row],
+                                                        weights + row * kScoreStride);
+    with_rows<Mix>(num_rows, &weights[0], strips_, all, &decays[0], sums_ + first_row * sums_stride_, sums_stride_);
+  }
+
+  const Op& op_;
+  const Blocks blocks_;
+  const Token* tokens_;
+  const int32_t* members_;
+  const int num_members_, kv_head_, num_heads_, head_dim_, sums_stride_;  // num_heads_ is for each KV head
+  int span_ = 0;                                                          // the position at which the span starts
+  Strips strips_;
+  Bf16* copies_;
+  Softmax* softmaxes_;
+  Operand* queries_;
+  float* sums_;
+};
+
+inline void attend(Engine& engine, const Op& op) {
+  const std::vector<int32_t>& starts = engine.batch.team_starts;
+  const int num_teams = int(starts.size()) - 1, num_kv_heads = engine.model.num_kv_heads;
+  int largest = 0;
+  for (int team = 0; team < num_teams; ++team) largest = std::max(largest, starts[team + 1] - starts[team]);
+  engine.reserve_scratch(Team::scratch_bytes(engine.model, largest));
+  engine.threads.run(num_teams * num_kv_heads, [&](int task, int thread) {
+    Team(engine, op, task / num_kv_heads, task % num_kv_heads, engine.scratch[thread]).attend();
+  });
+}

@@ -1,0 +1,18 @@
+// The kernels for AVX-512 without its bfloat16 instructions. Weights and KV are widened to float32 in registers.
+#include "engine.h"
+
+#if defined(__x86_64__)
+KVBATON_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
+namespace kvbaton::avx512 {
+
+constexpr int kLanes = 16, kTileRows = 12;
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+KVBATON_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+#include "kernels.h"
+
+}  // namespace kvbaton::avx512
+KVBATON_END_TARGET
+
+const kvbaton::Path kvbaton::avx512_path = {"avx512", avx512::kLanes, avx512::execute};
+#endif

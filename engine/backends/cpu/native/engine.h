@@ -1,0 +1,130 @@
+// What the Python module and the kernels of every vector path share.
+//
+// Every standard header is included here, before a path switches its instructions on. Otherwise the linker could pick
+// a copy of some library function that this machine cannot run.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "threads.h"
+
+#define KVBATON_INLINE inline __attribute__((always_inline))
+#define KVBATON_PRAGMA(text) _Pragma(#text)
+#define KVBATON_UNROLL KVBATON_PRAGMA(GCC unroll 16)
+#if defined(__clang__)
+#define KVBATON_TARGET(features) KVBATON_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define KVBATON_END_TARGET KVBATON_PRAGMA(clang attribute pop)
+#else
+#define KVBATON_TARGET(features) KVBATON_PRAGMA(GCC push_options) KVBATON_PRAGMA(GCC target(features))
+#define KVBATON_END_TARGET KVBATON_PRAGMA(GCC pop_options)
+#endif
+
+namespace kvbaton {
+
+using Bf16 = uint16_t;
+
+constexpr int kMaxHeadDim = 256;  // load.py sends larger heads to the reference backend
+
+enum class Kind : int32_t { angles, embed, linear, gated_linear, add_linear, append, attend, keep, lookup };
+
+// One recorded call, as backend.py packs it. What a kind does not use is zero.
+struct Op {
+  const float* x;  // [rows, x_width]
+  float* out;      // [rows, out_width]
+  const Bf16* panels;
+  const float* bias;
+  const float* norm;
+  const float* key_norm;
+  Kind kind;
+  int32_t x_width, out_width, layer, window;
+};
+
+struct Model {
+  int num_heads, num_kv_heads, head_dim, block_size, vocab_size;
+  float norm_eps, rope_scale;
+  std::vector<float> rope_frequencies;
+};
+
+struct Pool {
+  Bf16* data = nullptr;
+  size_t num_blocks = 0, block_elements = 0;
+};
+
+struct Token {
+  int32_t id, position;
+  const int32_t* table;  // its row's blocks
+  bool ends_row;
+};
+
+struct Batch {
+  std::vector<Token> tokens;
+  std::vector<int32_t> tables, outputs;
+  std::vector<float> angles;  // for each token, head_dim / 2 cosines and then as many sines
+  // The tokens again, with rows that start on the same block side by side, and where each team of them starts.
+  // A team attends together, so that a block which its tokens share is read once.
+  std::vector<int32_t> order, team_starts;
+};
+
+// One thread's working memory. It grows only between jobs, since a task must not throw.
+struct alignas(128) Scratch {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> lines;
+  int holds = -1;  // which of the job's inputs it has a copy of
+};
+
+struct Engine;
+
+struct Path {
+  const char* name;
+  int lanes;
+  void (*execute)(Engine&, const Op&, int num_rows);
+};
+extern const Path avx512_bf16_path, avx512_path, avx2_path, portable_path;
+
+struct Engine {
+  Engine(const Path& path, const Model& model, int num_threads)
+      : path(path), model(model), threads(num_threads), scratch(num_threads) {}
+
+  void reserve_scratch(size_t num_bytes) {
+    for (Scratch& own : scratch) {
+      if (own.lines.size() * sizeof(Scratch::Line) < num_bytes) own.lines.resize(num_bytes / sizeof(Scratch::Line) + 1);
+      own.holds = -1;
+    }
+  }
+
+  // Calls body(row) for every row, in runs that are worth handing to another thread.
+  template <class Body>
+  void for_rows(int num_rows, const Body& body) {
+    const int run = std::clamp(num_rows / threads.size(), 2, 16);
+    threads.run((num_rows + run - 1) / run, [&](int task, int) {
+      for (int row = task * run; row < std::min(num_rows, (task + 1) * run); ++row) body(row);
+    });
+  }
+
+  const Path& path;
+  const Model model;
+  Pool pool;
+  Batch batch;
+  Threads threads;
+  std::vector<Scratch> scratch;
+};
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+}  // namespace kvbaton

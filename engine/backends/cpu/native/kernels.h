@@ -1,0 +1,40 @@
+// The kernels, written once and compiled for each vector path. A path includes this inside its own namespace, having
+// defined:
+//
+//   kLanes, Floats     the width of a vector, and a vector of that many floats
+//   kTileRows          how many rows of two vectors of sums fit in the registers
+//   fma(a, b, c)       a * b + c
+//   KVBATON_DOT_PAIRS  if it multiplies bfloat16 pairs itself, with dot_pairs() and to_bf16()
+//
+// Every result is a chain of operations in an order that is fixed by the model's shape and the token's position. Rows,
+// threads and tiles only decide which chains run side by side, so they cannot change a bit. For the same reason the
+// compiler must neither fuse nor reorder arithmetic: see the flags in setup.py.
+
+// clang-format off
+#include "vectors.h"
+#include "tile.h"
+#include "linear.h"
+#include "blocks.h"
+#include "attention.h"
+// clang-format on
+
+// Moves the rows that are outputs to the front. They are in rising order, so none is overwritten before it is moved.
+inline void keep(const Batch& batch, const Op& op) {
+  const size_t width = op.out_width;
+  for (size_t row = 0; row < batch.outputs.size(); ++row)
+    std::memmove(op.out + row * width, op.out + batch.outputs[row] * width, width * sizeof(float));
+}
+
+inline void execute(Engine& engine, const Op& op, int num_rows) {
+  switch (op.kind) {
+    case Kind::angles: return compute_angles(engine, num_rows);
+    case Kind::embed: return embed(engine, op, num_rows);
+    case Kind::linear:
+    case Kind::gated_linear:
+    case Kind::add_linear: return linear(engine, op, num_rows);
+    case Kind::append: return rotate_and_append(engine, op, num_rows);
+    case Kind::attend: return attend(engine, op);
+    case Kind::keep: return keep(engine.batch, op);
+    case Kind::lookup: return lookup(engine, op, num_rows);
+  }
+}

@@ -1,0 +1,107 @@
+// The matrix product, with the norm before it and the bias, activation or residual after it.
+//
+// Weights are packed as [panel][pair of inputs][kPanel columns][2], so a thread reads them as one stream. A task is one
+// panel for one band of rows. Each thread keeps its own copy of the band, normalized and laid out as
+// [tile][chunk of inputs][kTileRows][kChunk], which stays in its cache while the panels pass.
+
+constexpr int kChunk = 32;
+constexpr int kBandBytes = 512 << 10;
+constexpr int kPairBytes = 2 * kPanel * sizeof(Bf16);  // the weights that one add_pair reads
+constexpr int kStreamAhead = 4096;                     // bytes
+
+template <int Rows>
+struct Multiply {
+  // While it works it prefetches from `ahead` on, `pace` bytes for each pair of inputs.
+  __attribute__((noinline)) static void run(const Operand* left, const Bf16* panel, int depth, uintptr_t ahead, int pace,
+                                            float* sums) {
+    Tile<Rows> tile;
+    tile.clear();
+    for (int chunk = 0; chunk < depth; chunk += kChunk, left += kTileRows * kChunk) {
+      KVBATON_PRAGMA(GCC unroll 1)
+      for (int input = 0; input < kChunk; input += 2, panel += 2 * kPanel, ahead += pace) {
+        KVBATON_UNROLL for (int line = 0; line < kPairBytes; line += 64) prefetch(ahead + line);
+        tile.template add_pair<kChunk>(left + input, panel, panel + kPanel);
+      }
+    }
+    tile.save(sums, kPanel);
+  }
+};
+
+inline void copy_row(const Op& op, int row, float eps, Operand* to) {
+  const int width = op.x_width;
+  const float *x = op.x + size_t(row) * width, *norm = op.norm;
+  const float scale = norm ? inverse_rms(x, width, eps) : 1.0f;
+  for (int chunk = 0; chunk < width; chunk += kChunk, to += kTileRows * kChunk) {
+    KVBATON_UNROLL for (int offset = 0; offset < kChunk; offset += kLanes) {
+      const int input = chunk + offset;
+      Floats part = load_first(x + input, width - input);
+      if (norm) part = part * scale * load_first(norm + input, width - input);
+      store_operands(to + offset, part);
+    }
+  }
+}
+
+KVBATON_INLINE void finish_row(const Op& op, int row, int panel, const float* sums) {
+  Floats halves[2] = {load<Floats>(sums), load<Floats>(sums + kLanes)};
+  if (op.bias)
+    for (int half = 0; half < 2; ++half) halves[half] += load<Floats>(op.bias + panel * kPanel + half * kLanes);
+  float* out = op.out + size_t(row) * op.out_width;
+  if (op.kind == Kind::gated_linear)
+    return store_first(out + panel * kLanes, silu(halves[0]) * halves[1], op.out_width - panel * kLanes);
+  for (int half = 0; half < 2; ++half) {
+    const int column = panel * kPanel + half * kLanes, count = op.out_width - column;
+    if (op.kind == Kind::add_linear) halves[half] += load_first(out + column, count);
+    store_first(out + column, halves[half], count);
+  }
+}
+
+inline void linear(Engine& engine, const Op& recorded, int num_rows) {
+  const int depth = round_up(recorded.x_width, kChunk);
+  const int panel_outputs = recorded.kind == Kind::gated_linear ? kLanes : kPanel;
+  const int num_panels = ceil_div(recorded.out_width, panel_outputs);
+  const size_t tile_size = size_t(kTileRows) * depth, panel_size = size_t(kPanel) * depth;
+  const int band_tiles = std::max<int>(3, kBandBytes / (tile_size * sizeof(Operand)));
+  const Tiling tiling(num_rows);
+  const int num_bands = ceil_div(tiling.num_tiles, band_tiles);
+  engine.reserve_scratch(std::min(band_tiles, tiling.num_tiles) * tile_size * sizeof(Operand));
+
+  engine.threads.run(num_bands * num_panels, [&](int task, int thread) {
+    const Op op = recorded;  // a local copy, which stores cannot alias
+    const int band = task / num_panels, panel = task % num_panels;
+    const int first_tile = band * tiling.num_tiles / num_bands;
+    const int num_tiles = (band + 1) * tiling.num_tiles / num_bands - first_tile;
+    Scratch& scratch = engine.scratch[thread];
+    Operand* left = reinterpret_cast<Operand*>(scratch.lines.data());
+    if (scratch.holds != band) {
+      for (int tile = 0; tile < num_tiles; ++tile)
+        for (int row = 0, start = tiling.start(first_tile + tile); row < tiling.size(first_tile + tile); ++row)
+          copy_row(op, start + row, engine.model.norm_eps, left + tile * tile_size + row * kChunk);
+      scratch.holds = band;
+    }
+    // A single tile is bound by memory, and prefetches just ahead of itself. Several share out the next panel.
+    const Bf16* weights = op.panels + panel * panel_size;
+    const int pace = ceil_div(kPairBytes, num_tiles);
+    uintptr_t ahead = uintptr_t(weights) + (num_tiles == 1 ? kStreamAhead : panel_size * sizeof(Bf16));
+    for (int tile = 0; tile < num_tiles; ++tile, ahead += pace * (depth / 2)) {
+      const int start = tiling.start(first_tile + tile), size = tiling.size(first_tile + tile);
+      alignas(64) float sums[kTileRows * kPanel];
+      for (int row = 0; row < size; ++row) {  // the rows are too far apart for the hardware to foresee
+        const uintptr_t out = uintptr_t(op.out + size_t(start + row) * op.out_width + panel * panel_outputs);
+        for (size_t line = 0; line < panel_outputs * sizeof(float); line += 64) prefetch(out + line);
+      }
+      with_rows<Multiply>(size, left + tile * tile_size, weights, depth, ahead, pace, &sums[0]);
+      for (int row = 0; row < size; ++row) finish_row(op, start + row, panel, sums + row * kPanel);
+    }
+  });
+}
+
+// An embedding is a column of a packed matrix, so a tied head needs no second copy.
+inline void embed(Engine& engine, const Op& op, int num_rows) {
+  const size_t panel_size = size_t(kPanel) * round_up(op.out_width, kChunk);
+  engine.for_rows(num_rows, [&](int row) {
+    const int id = engine.batch.tokens[row].id;
+    const Bf16* column = op.panels + id / kPanel * panel_size + id % kPanel * 2;
+    float* out = op.out + size_t(row) * op.out_width;
+    for (int input = 0; input < op.out_width; ++input) out[input] = widen(column[input / 2 * 2 * kPanel + input % 2]);
+  });
+}

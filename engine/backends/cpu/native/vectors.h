@@ -1,0 +1,106 @@
+// Arithmetic on one path's vectors, in the vector extensions that GCC and Clang share.
+
+typedef uint32_t Words __attribute__((vector_size(sizeof(Floats))));  // as data, each is a pair of bfloat16
+typedef Bf16 Halves __attribute__((vector_size(sizeof(Floats) / 2)));
+
+// The left side of a product: activations, queries and attention weights.
+#ifdef KVBATON_DOT_PAIRS
+using Operand = Bf16;
+#else
+using Operand = float;
+#endif
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+template <class Value>
+KVBATON_INLINE Value load(const void* from) {
+  Value value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class Value>
+KVBATON_INLINE void store(void* to, Value value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// The first `count` floats, which may be none or more than a vector. The other lanes are zero.
+KVBATON_INLINE Floats load_first(const float* from, int count) {
+  if (count >= kLanes) return load<Floats>(from);
+  float lanes[kLanes] = {};
+  for (int lane = 0; lane < count; ++lane) lanes[lane] = from[lane];
+  return load<Floats>(lanes);
+}
+
+KVBATON_INLINE void store_first(float* to, Floats value, int count) {
+  if (count >= kLanes) return store(to, value);
+  float lanes[kLanes];
+  store(lanes, value);
+  for (int lane = 0; lane < count; ++lane) to[lane] = lanes[lane];
+}
+
+KVBATON_INLINE void store_operands(Operand* to, Floats value) {
+#ifdef KVBATON_DOT_PAIRS
+  store(to, to_bf16(value));
+#else
+  store(to, value);
+#endif
+}
+
+KVBATON_INLINE Floats splat(float value) { return value - Floats{}; }  // unlike adding zero, this compiles to nothing
+KVBATON_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+KVBATON_INLINE float sum_of_lanes(Floats value) {
+  float lanes[kLanes];
+  store(lanes, value);
+  KVBATON_UNROLL for (int half = kLanes / 2; half > 0; half /= 2)
+    KVBATON_UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  return lanes[0];
+}
+
+KVBATON_INLINE float largest_lane(Floats value) {
+  float lanes[kLanes];
+  store(lanes, value);
+  KVBATON_UNROLL for (int half = kLanes / 2; half > 0; half /= 2)
+    KVBATON_UNROLL for (int lane = 0; lane < half; ++lane)
+      lanes[lane] = lanes[lane] > lanes[lane + half] ? lanes[lane] : lanes[lane + half];
+  return lanes[0];
+}
+
+KVBATON_INLINE float widen(Bf16 value) {
+  const uint32_t bits = uint32_t(value) << 16;
+  return load<float>(&bits);
+}
+
+// To the nearest, ties to even.
+KVBATON_INLINE Halves narrow(Floats value) {
+  const Words bits = Words(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector(value != value ? Words{} + 0x7fc0 : rounded, Halves);
+}
+
+// 2 to the x, for x below 127, within 4e-6. It is exactly 1 at 0, and exactly 0 below -64, which makes a masked key
+// add nothing and keeps slow subnormal numbers out of the sums.
+KVBATON_INLINE Floats power_of_2(Floats x) {
+  const Floats shifted = x + 12582912.0f;  // 1.5 * 2^23, which leaves the nearest integer in the low bits
+  const Floats fraction = x - (shifted - 12582912.0f);
+  Floats power = fma(splat(0.00958285f), fraction, splat(0.05590642f));
+  power = fma(power, fraction, splat(0.24024099f));
+  power = fma(power, fraction, splat(0.69312419f));
+  power = fma(power, fraction, splat(1.0f));
+  return x < -64.0f ? Floats{} : Floats(Words(power) + (Words(shifted) << 23));
+}
+
+KVBATON_INLINE Floats silu(Floats x) {
+  const Floats exponent = x * -kLog2E;
+  return x / (1.0f + power_of_2(exponent > 64.0f ? splat(64.0f) : exponent));
+}
+
+// What RMS normalization multiplies by.
+inline float inverse_rms(const float* x, int size, float eps) {
+  Floats squares{};
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats part = load_first(x + i, size - i);
+    squares = fma(part, part, squares);
+  }
+  return 1.0f / std::sqrt(sum_of_lanes(squares) / size + eps);
+}

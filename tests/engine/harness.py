@@ -1,0 +1,72 @@
+"""Loads runners and drives them by hand, with transformers as the oracle."""
+
+import random
+from functools import cache
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from kvbaton.engine.config import Config
+from kvbaton.engine.load import load_runner, vector_paths
+from kvbaton.engine.model.checkpoint import open_checkpoint
+from kvbaton.engine.placement import Placement
+from kvbaton.engine.step import Row, StepPlan
+from tests.checkpoints import VOCAB_SIZE
+
+NATIVE = vector_paths()
+BACKENDS = [None, *NATIVE]
+
+
+def poisoned(num_bytes):
+    """A pool in which every number is NaN, in any dtype, so that reading an unwritten slot shows."""
+    return torch.full((num_bytes,), 0xFF, dtype=torch.uint8)
+
+
+@cache
+def opened(model):
+    return open_checkpoint(str(model), None)[0]
+
+
+def load(model, path, *, block_size=16, memory="4MiB", threads=1, group=None, **settings):
+    config = Config(model=str(model), kv={"block_size": block_size, "memory": memory}, **settings)
+    return load_runner(opened(model), config, Placement("cpu", threads, 0.5, path, group), poisoned)
+
+
+def prompt(length, seed=0):
+    rng = random.Random(seed)
+    return tuple(rng.randrange(VOCAB_SIZE) for _ in range(length))
+
+
+def oracle(model, token_ids, dtype=torch.float32):
+    """The logits of every position, from a plain forward pass."""
+    with torch.no_grad():
+        network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        return network(torch.tensor([token_ids]), use_cache=False).logits[0].float()
+
+
+def tables(runner, *lengths, seed=0):
+    """Disjoint, shuffled blocks for sequences of these lengths."""
+    free = random.Random(seed).sample(range(runner.info.num_blocks), runner.info.num_blocks)
+    return [tuple(free.pop() for _ in range(0, length, runner.info.block_size)) for length in lengths]
+
+
+def row(token_ids, blocks, start=0, end=None):
+    """A chunk for which `runner.logits` returns every position."""
+    chunk = token_ids[start:end]
+    return Row(0, start, chunk, blocks, score_ids=chunk)
+
+
+def logits(runner, token_ids, blocks=None, *, start=0, chunk=None):
+    """The logits of every position from `start` on, computed in chunks."""
+    blocks = blocks or tables(runner, len(token_ids))[0]
+    chunk = chunk or len(token_ids)
+    rows = (row(token_ids, blocks, first, first + chunk) for first in range(start, len(token_ids), chunk))
+    return torch.cat([runner.logits(StepPlan((each,))) for each in rows])
+
+
+def assert_matches(actual, expected, path):
+    """The reference backend is float32 throughout. The native one keeps KV, and on one path operands, in bfloat16."""
+    assert actual.shape == expected.shape
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() < (1e-4 if path is None else 0.06)
+    assert errors.mean() < (1e-4 if path is None else 0.02)
