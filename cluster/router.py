@@ -31,6 +31,7 @@ from .vitals import TICK_S
 _PATIENCE = 4
 _MAX_REPLAYS_PER_WORKER = 8  # being recomputed at once
 _SUSPECT_AFTER_DEATHS = 2
+_MAX_DESERTED_S = 900  # how long requests wait when there is no worker at all: a large model loads slowly
 
 
 @dataclass
@@ -237,9 +238,9 @@ class Router:
                 self.lose(member.id, reason, now_ms)
         self._reprice()
         self._deserted_s = 0.0 if self.members else self._deserted_s + TICK_S
-        if self._deserted_s > self.config.timeouts.start_s:
+        if self._deserted_s > _MAX_DESERTED_S:
             for life in list(self._queue):
-                self._fail(life, f"no worker has been available for {self.config.timeouts.start_s:g} s")
+                self._fail(life, f"no worker has been available for {_MAX_DESERTED_S} s")
 
     def _reprice(self) -> None:
         # One price list for all: a worker that once looked slow would otherwise get no work to correct that with.

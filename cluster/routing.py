@@ -32,7 +32,7 @@ def pick_route(life: Life, members: Sequence[Member], prices: Prices) -> Route |
         decoders, prefillers = prefillers or decoders, []
     quote = _Quote(life, keys, prices)
     if not prefillers or not decoders:
-        return quote.local(members if not decoders else decoders)[1] if members else None
+        return quote.local(decoders or members)[1] if members else None
 
     options = [quote.local(decoders)] if life.num_attempts else []  # a replay's KV may be on a decode worker
     if able := [member for member in prefillers if member.can_promise(keys, life.request.background)]:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from ..engine.config import Config
 from ..engine.request import Request, Trace, Update
+from .latencies import Latencies
 
 
 class Stream(Protocol):
@@ -32,6 +33,9 @@ class Service(Protocol):
     @property
     def max_model_len(self) -> int:
         """The most tokens in prompt and output together. Raises UnavailableError until a worker has joined."""
+
+    @property
+    def latencies(self) -> Latencies: ...
 
     def open(self, requests: Sequence[Request]) -> list[Stream]:
         """Start all of the requests or none: raises RequestError, OverloadedError or UnavailableError at once.

@@ -15,6 +15,7 @@ import msgspec
 from .messages import Command, Hello, Report
 
 _LENGTH = struct.Struct("<I")
+_CONNECT_S = 5
 _ENCODER = msgspec.msgpack.Encoder()
 
 decode_hello = msgspec.msgpack.Decoder(Hello).decode
@@ -24,11 +25,19 @@ decode_commands = msgspec.msgpack.Decoder(list[Command]).decode
 
 @dataclass(frozen=True)
 class Address:
-    """Where workers find the router."""
+    """Where workers find the router, or followers their leader."""
 
     host: str
     port: int
     secret: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """Where the ranks of one worker meet."""
+
+    leader: Address
+    group: tuple[str, int]
 
 
 def frame(message: object) -> bytes:
@@ -55,3 +64,18 @@ class Frames:
             body = self._buffer[_LENGTH.size : end]
             del self._buffer[:end]
             yield body
+
+
+def connect(address: Address) -> socket.socket:
+    connection = socket.create_connection((address.host, address.port), timeout=_CONNECT_S)
+    connection.settimeout(None)
+    send_at_once(connection)
+    connection.sendall(address.secret)
+    return connection
+
+
+def receive(connection: socket.socket) -> Iterator[bytearray]:
+    """Each message, until the other end closes."""
+    frames = Frames()
+    while data := connection.recv(1 << 16):
+        yield from frames.feed(data)

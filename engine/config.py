@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from .errors import ConfigError
 
 COLOCATED = "colocated"
+LIVE_KEYS = ("workers", "ratio", "slo")
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -106,7 +107,7 @@ class Limits(Section):
 
 
 class Timeouts(Section):
-    start_s: Amount = 600  # for nodes to appear; downloads and loading do not count
+    start_s: Amount = 60  # for nodes to appear; downloads and loading do not count
     silence_s: Amount = 5  # a worker that says nothing for this long is replaced
     step_s: Amount = 120  # and so is one whose step takes this long
     transfer_s: Amount = 30
@@ -140,12 +141,22 @@ class Config(Section):
         except ValidationError as error:
             raise ConfigError("; ".join(_explain(problem) for problem in error.errors())) from None
 
-    def num_workers(self, num_gpus: int) -> int:
-        if self.workers is not None:
-            return self.workers
-        if self.ratio not in (None, COLOCATED):
-            return sum(map(int, str(self.ratio).split(":")))
-        return 2 if num_gpus <= 1 else max(1, num_gpus // self.tensor_parallel)
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """This config with live changes. Any other key may be given too, but only with the value that it has."""
+        given = self.parse({"model": self.model} | {_fold(key): value for key, value in changes.items()})
+        old, new = _flatten(self.model_dump()), _flatten(given.model_dump(exclude_unset=True))
+        if fixed := [key for key in new if new[key] != old[key] and key.partition(".")[0] not in LIVE_KEYS]:
+            raise ConfigError(f"changing {', '.join(fixed)} needs a restart; only {', '.join(LIVE_KEYS)} change live")
+        slo = self.slo.model_copy(update=given.slo.model_dump(exclude_unset=True))
+        ratio = given.ratio if "ratio" in new else self.ratio
+        return self.model_copy(update={"workers": given.workers or self.workers, "ratio": ratio, "slo": slo})
+
+    @property
+    def written_workers(self) -> int | None:
+        """`workers`, or else the counts of a written ratio. None leaves the number to the hardware."""
+        if self.workers is None and self.ratio is not None and self.ratio != COLOCATED:
+            return sum(map(int, self.ratio.split(":")))
+        return self.workers
 
 
 def num_prefill_workers(ratio: str | None, num_workers: int) -> int:
@@ -154,6 +165,11 @@ def num_prefill_workers(ratio: str | None, num_workers: int) -> int:
         return 0
     prefill, decode = map(int, (ratio or "1:1").split(":"))
     return min(max(1, math.floor(num_workers * prefill / (prefill + decode) + 0.5)), num_workers - 1)
+
+
+def _flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    groups = {name: value if isinstance(value, dict) else {"": value} for name, value in settings.items()}
+    return {f"{name}.{key}".rstrip("."): value for name, group in groups.items() for key, value in group.items()}
 
 
 def _keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Endpoint(Struct, frozen=True):
     gpu: str | None  # the card's UUID, or None on CPU
     mapping: bytes  # what a process on the same host (or card) needs in order to map the pool
     rendezvous: tuple[str, int]  # where a peer meets this rank to make a communicator
+    followers: tuple["Endpoint", ...] = ()  # on rank 0's, under tensor parallelism: those of the other ranks
 
 
 def link_between(a: Endpoint, b: Endpoint) -> LinkKind:

@@ -1,0 +1,80 @@
+"""One rank of a worker: its share of the model, its pool and its links, put together. It knows nothing of Ray."""
+
+import secrets
+import socket
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ..engine.config import Config
+from ..engine.errors import StartError
+from ..engine.load import load_runner
+from ..engine.model.spec import Checkpoint
+from ..engine.model.weights import fetch_weights
+from ..engine.placement import Placement
+from ..engine.step import RunnerInfo
+from ..transfer.links import PoolMemory, check_nccl, open_links
+from ..transfer.links.group import GroupHost, join_group
+from ..transfer.messages import WorkerId
+from . import wire
+from .driver import Driver
+from .ranks import Leader, follow, gather
+
+
+class Rank:
+    def __init__(self, rank: int, node: str, host: str) -> None:
+        self._rank, self._node, self._host = rank, node, host
+
+    def invite(self) -> wire.Invitation:
+        """On rank 0 of several: listen for the others."""
+        self._listener = socket.create_server((self._host, 0))
+        self._group_host = GroupHost(self._host)
+        leader = wire.Address(self._host, self._listener.getsockname()[1], secrets.token_bytes(32))
+        return wire.Invitation(leader, self._group_host.address)
+
+    def prepare(self, checkpoint: Checkpoint, device: str, needs_nccl: bool) -> None:
+        """Download the weights, having first checked what could make that a waste."""
+        if device == "cuda" and not torch.cuda.is_available():
+            raise StartError(f"torch {torch.__version__} cannot use this node's GPU: fix that, or set `device: cpu`")
+        if needs_nccl:
+            check_nccl()
+        fetch_weights(checkpoint)
+
+    def load(
+        self, checkpoint: Checkpoint, config: Config, placement: Placement, invitation: wire.Invitation | None
+    ) -> RunnerInfo:
+        self._checkpoint, self._config, self._invitation = checkpoint, config, invitation
+        if invitation is not None:
+            size, timeout_s = config.tensor_parallel, config.timeouts.step_s
+            group = join_group(invitation.group, self._rank, size, self._host, placement.device, timeout_s)
+            placement = replace(placement, group=group)
+        memory = PoolMemory(placement.device)
+        self._runner = load_runner(checkpoint, config, placement, memory.allocate)
+        self._open_links = partial(
+            open_links, memory, self._runner.pool, self._node, self._host, config.timeouts.transfer_s
+        )
+        info = self._runner.info
+        if (config.max_model_len or 0) > (capacity := info.num_blocks * info.block_size):
+            raise StartError(f"max_model_len is {config.max_model_len}, but kv.memory holds only {capacity} tokens")
+        return info
+
+    def serve(self, worker_id: WorkerId, router: wire.Address) -> None:
+        """Work until `stop`, or until another rank of this worker is lost."""
+        if self._invitation is not None and self._rank > 0:
+            follow(self._rank, self._runner, self._open_links, self._invitation.leader)
+            return
+        followers = []
+        if self._invitation is not None:
+            with self._listener:
+                followers = gather(self._listener, self._invitation.leader.secret, self._config.tensor_parallel - 1)
+        leader = Leader(self._runner, followers)
+        self._driver = Driver(worker_id, leader, self._checkpoint.spec.max_positions)
+        leader.open_links(self._open_links, self._driver.transfer_ended, on_loss=self.stop)
+        try:
+            self._driver.run(leader, router)
+        finally:
+            leader.close()
+
+    def stop(self) -> None:
+        self._driver.stop()

@@ -1,0 +1,50 @@
+"""The body of `GET /status`."""
+
+from dataclasses import asdict
+from itertools import combinations
+from typing import Any
+
+from ..engine.config import COLOCATED
+from ..transfer.link import link_between
+from .latencies import Latencies
+from .members import Member, Role
+from .router import Router
+
+
+def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, Any]:
+    config = router.config
+    members = sorted(router.members.values(), key=lambda member: member.id)
+    return {
+        "model": config.served_model_name or config.model,
+        "ratio": COLOCATED if config.workers == 1 else config.ratio or "1:1",
+        "wanted_workers": config.workers,
+        "slo": config.slo.model_dump(),
+        "max_model_len": router.max_model_len if members else None,
+        "queued": router.num_queued,
+        "workers": [_worker(member) for member in members],
+        "links": [
+            {"workers": [a.id, b.id], "link": link_between(a.endpoint, b.endpoint).value}
+            for a, b in combinations(members, 2)
+            if {a.role, b.role} == {Role.PREFILL, Role.DECODE}
+        ],
+        "ttft_ms": latencies.first_token.percentiles(now_ms),
+        "gap_ms": latencies.gap.percentiles(now_ms),
+        "totals": asdict(router.totals),
+    }
+
+
+def _worker(member: Member) -> dict[str, Any]:
+    gauges = member.gauges
+    return {
+        "id": member.id,
+        "role": member.role.value,
+        "leaving": member.leaving,
+        "node": member.endpoint.rendezvous[0],
+        "pid": member.pid,
+        "backend": member.info.backend,
+        "running": gauges.num_running,
+        "waiting": gauges.num_waiting,
+        "preemptions": gauges.num_preemptions,
+        "block_size": member.info.block_size,
+        "blocks": {"total": member.info.num_blocks, "used": gauges.num_used_blocks, "cached": gauges.num_cached_blocks},
+    }

@@ -1,0 +1,29 @@
+"""The `kvbaton` command. Each module here adds its own subcommands."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from ..engine.errors import KvbatonError
+from . import apply, generate, serve
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("kvbaton", description="Serve a language model on prefill and decode workers.")
+    parser.add_argument("--version", action="version", version=version("kvbaton"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (generate, serve, apply):
+        module.add_commands(commands)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options) or 0)
+    except KvbatonError as error:
+        print(f"kvbaton: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # as after `| head`
+        return 1
