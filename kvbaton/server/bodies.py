@@ -11,6 +11,11 @@ from msgspec import Meta, Struct
 
 from ..engine.errors import RequestError
 
+T = TypeVar("T", bound=Struct)
+
+# Parsing holds the interpreter's lock, and 16 MB of empty arrays would stop every stream for seconds.
+MAX_CONTAINERS = 100_000
+
 Natural = Annotated[int, Meta(ge=0, le=2**31)]
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -149,6 +154,10 @@ class RatioBody(Closed):
 
 def parse_object(raw: bytes, max_depth: int) -> dict[str, Any]:
     """Read a JSON object. What comes out holds no NaN, no infinity and no half of a surrogate pair."""
+    if _num_brackets(raw) > MAX_CONTAINERS:
+        outside_strings = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
+        if sum(map(_num_brackets, outside_strings)) > MAX_CONTAINERS:
+            raise RequestError(f"the body has more than {MAX_CONTAINERS} arrays and objects")
     too_deep = RequestError(f"the body is nested more than {max_depth} deep (limits.json_depth)")
     try:
         value = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
@@ -166,7 +175,8 @@ def parse_object(raw: bytes, max_depth: int) -> dict[str, Any]:
     raise too_deep
 
 
-T = TypeVar("T", bound=Struct)
+def _num_brackets(raw: bytes) -> int:
+    return raw.count(b"[") + raw.count(b"{")
 
 
 def validate(fields: dict[str, Any], shape: type[T]) -> T:

@@ -4,6 +4,7 @@ Planning can be slow, and touches nothing that changes, so it is meant for threa
 """
 
 import hashlib
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,11 +54,12 @@ class Planner:
             raise NotFoundError(f"the model {body.model[:200]!r} is not served here: this cluster has {self._model!r}")
         stop = self._stop_strings(body)
         tools, thinking = None, Thinking.OVER
+        echoes: list[str | None] = [None]
         if isinstance(body, ChatBody):
             self._check_choices(body, 1)
             tools = self._tools(body)
-            prompts, echoes = [self._chat_prompt(body, max_model_len)], cast(list[str | None], [None])
-            thinking = self._prompts.thinking(self._checked("messages", prompts[0]))
+            prompts = [self._chat_prompt(body, max_model_len)]
+            thinking = self._prompts.thinking(prompts[0])
         else:
             given = _prompt_list(body)
             self._check_choices(body, len(given))
@@ -157,7 +159,10 @@ class Planner:
         if grammar is not None:
             if body.ignore_eos or body.min_tokens:  # a finished grammar allows nothing but EOS
                 raise RequestError("`ignore_eos` and `min_tokens` cannot go with a JSON format or an enforced tool")
-            self._grammars.check(grammar)
+            try:
+                self._grammars.check(grammar)
+            except RequestError as error:  # llguidance ends by listing our grammar, which the user never wrote
+                raise RequestError(re.split(r"\n *\d+ \| ", str(error))[0]) from None
         return grammar
 
     def _sampling(self, body: CompletionBody | ChatBody, grammar: str | None) -> Sampling:

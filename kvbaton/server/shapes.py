@@ -17,7 +17,8 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 def error_json(error: KvbatonError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": type(error).__name__}}
+    message = str(error)[:2000]  # it may quote a field of any size
+    return {"error": {"message": message, "type": kind, "param": None, "code": type(error).__name__}}
 
 
 def choice_json(plan: Plan, vocabulary: Vocabulary, index: int, delta: Delta, *, streamed: bool, first: bool) -> Json:

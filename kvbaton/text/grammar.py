@@ -8,6 +8,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from ..engine.errors import RequestError
 from .reasoning import CLOSE, OPEN, Thinking
 from .tools import TAGS, ToolFormat
 
@@ -15,6 +16,9 @@ from .tools import TAGS, ToolFormat
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _TAG = re.compile(f"({'|'.join(map(re.escape, (*TAGS, OPEN, CLOSE)))})")
 _ANY = "(?s:.*)"
+# llguidance recurses along references and along an object's fields. A few times beyond these sizes it overflows the
+# stack, which kills the process.
+MAX_SCHEMA_VALUES, MAX_REFERRING_OBJECTS = 5000, 500
 
 
 @dataclass(frozen=True)
@@ -68,4 +72,25 @@ def build_grammar(
 
 
 def _json(schema: Mapping[str, Any], *, strict: bool) -> str:
+    num_values, num_referring = _measure(schema)
+    if num_values > MAX_SCHEMA_VALUES or num_referring > MAX_REFERRING_OBJECTS:
+        raise RequestError(
+            f"the JSON schema is too large: it has {num_values} values (at most {MAX_SCHEMA_VALUES}), and "
+            f"{num_referring} objects that hold or enclose a `$ref` (at most {MAX_REFERRING_OBJECTS})"
+        )
     return "%json " + json.dumps({**schema, "x-guidance": _COMPACT | {"lenient": not strict}})
+
+
+def _measure(node: Any, key: object = None) -> tuple[int, int]:
+    """Count the values, with an `enum` of strings as one, and the objects that a chain of references could cross."""
+    if not isinstance(node, (dict, list)) or (key == "enum" and _is_strings(node)):
+        return 1, 0
+    num_values, num_referring = 1, 0
+    for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+        values, referring = _measure(child, name)
+        num_values, num_referring = num_values + values, num_referring + referring
+    return num_values, num_referring + (isinstance(node, dict) and (num_referring > 0 or "$ref" in node))
+
+
+def _is_strings(node: Any) -> bool:
+    return isinstance(node, list) and all(isinstance(item, str) for item in node)

@@ -1,0 +1,222 @@
+"""Bad input, limits, and clients that are slow or gone."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import hypothesis
+import openai
+import pytest
+import schemathesis
+from schemathesis.checks import not_a_server_error
+
+from kvbaton.engine.errors import OverloadedError, RequestError, UnavailableError
+from kvbaton.server import responses
+from kvbaton.text.vocabulary import Vocabulary
+from tests.server.harness import FAIL, HANG, USER, until
+from tests.server.test_tools import TOOLS, schema_format
+
+# Either of these would overflow llguidance's stack, and so kill the server.
+CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {str(i): {"properties": {"x": {"$ref": f"#/$defs/{i + 1}"}}} for i in range(1000)},
+}
+CHAIN["$defs"]["1000"] = {}
+WIDE = {"required": [str(i) for i in range(30_000)]}
+BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "clock", "arguments": "{"}}]}
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": [[5], []]}, "empty"),
+        ({"prompt": [5, "x"]}, "`prompt`"),
+        ({"prompt": [280]}, "vocabulary"),
+        ({"prompt": [-1]}, "prompt[0]"),
+        ({"prompt": [10**40]}, "prompt[0]"),
+        ({"prompt": "x", "suffix": "y"}, "`suffix`"),
+        ({"prompt": "x", "best_of": 2}, "best_of"),
+        ({"prompt": "x", "temperature": 10**400}, "temperature"),
+        ({"prompt": "x", "max_tokens": True}, "max_tokens"),
+        ({"prompt": "x", "max_tokens": 1024}, "maximum context length is 1024"),
+        ({"prompt": "x", "min_tokens": 17}, "min_tokens"),
+        ({"prompt": "x", "logit_bias": {"280": 1}}, "logit_bias"),
+        ({"prompt": "x", "logit_bias": {"word": 1}}, "logit_bias"),
+        ({"prompt": "x", "stop_token_ids": [280]}, "stop_token_ids"),
+        ({"prompt": "x", "resume_token_ids": [280]}, "resume_token_ids"),
+        ({"prompt": "x", "resume_token_ids": [5] * 16}, "resume_token_ids"),
+        ({"prompt": "x", "resume_token_ids": [2]}, "resume_token_ids"),
+        ({"prompt": ["x", "y"], "n": 65}, "limits.n"),
+        ({"prompt": "x", "stop": ["s"] * 17}, "limits.stop_strings"),
+        ({"prompt": "x", "stop": "s" * 257}, "limits.stop_string_length"),
+        ({"prompt": "x", "metadata": json.loads("[" * 64 + "]" * 64)}, "limits.json_depth"),
+        ({"prompt": "x", "response_format": schema_format({"type": "thing"})}, "thing"),
+        ({"prompt": "x", "response_format": schema_format({"uniqueItems": True})}, "uniqueItems"),
+        ({"prompt": "x", "response_format": schema_format(CHAIN)}, "too large"),
+        ({"prompt": "x", "response_format": schema_format(WIDE)}, "too large"),
+        ({"prompt": [[]] * 100_000}, "arrays and objects"),
+        ({"prompt": '\\"[{' * 100_000}, "maximum context length"),
+        ({"prompt": "x", "response_format": {"type": "json_schema"}}, "json_schema"),
+        ({"prompt": "x", "response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": "x" * 2_000_000}]}, "maximum context length"),
+        ({"messages": [BAD_CALL]}, "arguments"),
+        ({"messages": USER, "top_logprobs": 2}, "logprobs"),
+        ({"messages": USER, "tool_choice": "required"}, "tool_choice"),
+        ({"messages": USER, "tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice"),
+        ({"messages": USER, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
+        ({"messages": USER, "continue_final_message": True, "add_generation_prompt": True}, "chat template refused"),
+    ],
+)
+def test_a_bad_field_is_refused_by_name_before_anything_starts(served, body, words):
+    response = served.post(**body, stream=True)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+    assert words in response.json()["error"]["message"]
+    assert not served.service.streams
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/ratio", "/apply"])
+def test_a_body_that_is_not_a_json_object(served, path):
+    values = [b'"\\ud800"', b'"\\udc00 x"', b'"\xff"', b"NaN", b"1e999", b"9" * 5000, b"[" * 100_000]
+    for raw in [b"", b"{", b"[]", b"null", "{}".encode("utf-16"), *(b'{"prompt": %b}' % value for value in values)]:
+        response = served.http.post(path, content=raw)
+        assert (response.status_code, response.json()["error"]["code"][-5:]) == (400, "Error"), raw[:20]
+
+
+def test_a_job_meets_the_same_checks(served):
+    for body in {"prompt": "\ud800"}, {"prompt": "x", "top_p": float("nan")}, {"prompt": "x", "best_of": 2}:
+        with pytest.raises(RequestError):
+            served.on_loop(served.app.state.api.prepare("/v1/completions", body))
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_openai_package_raises_each_refusal(served, stream):
+    def create(**fields):
+        return served.openai.completions.create(**{"model": served.model, "prompt": "x", "stream": stream, **fields})
+
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        create(prompt="x" * 1024)
+    with pytest.raises(openai.NotFoundError, match="org/tiny"):
+        create(model="other")
+    for refusal in OverloadedError("full"), UnavailableError("stopping"):
+        served.service.refusals = [refusal]
+        with pytest.raises(openai.APIStatusError, match=str(refusal)) as raised:
+            create()
+        assert (raised.value.status_code, raised.value.response.headers["retry-after"]) == (refusal.status, "1")
+    served.service.script = [70, FAIL]
+    with pytest.raises(openai.APIError, match="kept killing workers"):
+        list(create(n=2))
+    assert [stream.closed for stream in served.service.streams] == [True, True]
+
+
+def test_health_and_unknown_routes(served):
+    served.service.ready = False
+    for path, status in ("/health", 503), ("/nowhere", 404), ("/ratio", 405), ("/v1/models/other", 404):
+        response = served.http.get(path)
+        assert (response.status_code, list(response.json())) == (status, ["error"])
+
+
+def test_the_body_limit_holds_with_or_without_a_length(served):
+    served.service.reset(limits={"body_size": 1000})
+    for size, status in (1000, 200), (1001, 413), (5_000_000, 413):
+        raw = b'{"prompt": "x"}'.ljust(size)
+        for content in raw, iter([raw[:600], raw[600:]]):
+            assert served.http.post("/v1/completions", content=content).status_code == status
+
+
+def test_a_hopeless_prompt_is_hardly_tokenized(served):
+    backend, sizes = served.tokenizer.backend_tokenizer, []
+
+    class Counting:
+        def __getattr__(self, name):
+            return getattr(backend, name)
+
+        def encode_batch_fast(self, texts, **options):
+            sizes.append(len(texts[0]))
+            return backend.encode_batch_fast(texts, **options)
+
+    with pytest.raises(RequestError, match="1024 tokens"):
+        Vocabulary(Counting()).encode("word " * 3_000_000, 1024, add_special_tokens=True)
+    assert sum(sizes) < 20_000
+
+
+def test_a_long_prompt_that_fits_is_tokenized_whole(servers):
+    smol = servers("smol")
+    smol.post(prompt=" internationally" * 1000, max_tokens=1)
+    assert list(smol.service.last.prompt) == smol.ids(" internationally" * 1000)
+
+
+@pytest.mark.parametrize("size", [1, 100_000, 1_000_000])
+def test_slow_preparation_holds_up_nobody(served, monkeypatch, size):
+    entered, release, render = threading.Event(), threading.Event(), served.tokenizer.apply_chat_template
+
+    def slow(messages, **options):
+        if messages != USER:
+            entered.set()
+            release.wait()
+        return render(messages, **options)
+
+    monkeypatch.setattr(served.tokenizer, "apply_chat_template", slow)
+    with ThreadPoolExecutor(8) as pool:
+        held = [pool.submit(served.post, messages=[{"role": "user", "content": "x" * size}]) for _ in range(8)]
+        try:
+            assert entered.wait(10)
+            assert served.post(messages=USER, max_tokens=1).status_code == 200
+            assert not any(future.done() for future in held)
+        finally:
+            served.service.script = [2]
+            release.set()
+
+
+def send_by_hand(served, **body):
+    raw = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", served.port), timeout=10)
+    connection.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(raw) + raw
+    )
+    return connection
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("script", [[HANG], [70, 70, 70, 70, HANG]])
+def test_a_client_that_leaves_closes_its_streams(served, stream, script):
+    served.service.script = script
+    with send_by_hand(served, prompt="x", n=2, stream=stream):
+        until(lambda: served.service.streams)
+        assert not any(stream.closed for stream in served.service.streams)
+    until(lambda: [stream.closed for stream in served.service.streams] == [True, True])
+
+
+def test_a_client_that_does_not_read_holds_up_nobody(served):
+    served.service.max_model_len, served.service.batch_size = 10**9, 50
+    with send_by_hand(served, prompt="x", stream=True, max_tokens=10**8, logprobs=20):
+        until(lambda: served.service.streams)
+        assert served.post(prompt="x").json()["usage"]["completion_tokens"] == 16
+    until(lambda: served.service.streams[0].closed)
+
+
+def test_a_waiting_stream_has_a_heartbeat(served, monkeypatch):
+    monkeypatch.setattr(responses, "HEARTBEAT_S", 0.01)
+    served.service.script = [HANG]
+    with served.http.stream("POST", "/v1/completions", json={"prompt": "x", "stream": True}) as response:
+        assert next(response.iter_lines()) == ":"
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/ratio", "/apply"])
+def test_schemathesis_finds_no_server_error(served, path):
+    served.service.max_model_len = 128
+    operation = schemathesis.openapi.from_dict(served.http.get("/openapi.json").json())[path]["POST"]
+    statuses = set()
+
+    @hypothesis.seed(0)
+    @hypothesis.settings(max_examples=25, deadline=None, database=None, suppress_health_check=hypothesis.HealthCheck)
+    @hypothesis.given(hypothesis.strategies.one_of([operation.as_strategy(m) for m in schemathesis.GenerationMode]))
+    def run(case):
+        statuses.add(case.call_and_validate(base_url=served.url, checks=[not_a_server_error]).status_code)
+
+    run()
+    assert 400 in statuses

@@ -1,0 +1,160 @@
+"""Tool calls and structured output. The scripted cluster enforces grammars with the workers' own code."""
+
+import json
+import random
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+from kvbaton.text.tools import LLAMA, MISTRAL, QWEN, ToolParser
+from tests.server.harness import USER, calls_of
+
+CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 9}}, "required": ["city"]}
+CITY |= {"additionalProperties": False}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "The sky now", "parameters": CITY}},
+    {"type": "function", "function": {"name": "clock"}},
+]
+STRICT = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+ARGUMENTS = '{"city": "}\\"é{"}'
+CALLS = [("weather", ARGUMENTS), ("clock", "{}")]
+WEATHER, CLOCK = (f'{{"name": "{name}", "arguments": {arguments}}}' for name, arguments in CALLS)
+TWO_CALLS = {
+    "qwen": f"<tool_call>\n{WEATHER}\n</tool_call>\n<tool_call>\n{CLOCK}\n</tool_call>",
+    "llama": f"{WEATHER}; {CLOCK}".replace("arguments", "parameters"),
+    "mistral": f"[TOOL_CALLS][{WEATHER}, {CLOCK}]",
+    "mistral-args": f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]clock[ARGS]{{}}",
+}
+TWO_CALLS["plain"] = TWO_CALLS["qwen"]
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+@pytest.mark.parametrize("family", TWO_CALLS)
+def test_calls_in_each_format(servers, family):
+    served = servers(family)
+    served.say(TWO_CALLS[family])
+    for fields in {"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "required"}, {"tools": STRICT}:
+        choice = served.both_ways(messages=USER, **fields)
+        assert (calls_of(choice), choice["message"]["content"], choice["finish_reason"]) == (CALLS, None, "tool_calls")
+        assert "The sky now" in served.prompt_text()
+    assert calls_of(served.both_ways(messages=USER, tools=TOOLS, parallel_tool_calls=False)) == CALLS[:1]
+    assert calls_of(served.both_ways(messages=USER, tools=TOOLS, tool_choice="none")) == []
+    served.say('No: {"name": "clock", "parameters": {}} <tool')
+    for tools in TOOLS, STRICT:
+        choice = served.both_ways(messages=USER, tools=tools)
+        assert choice["message"]["content"] == 'No: {"name": "clock", "parameters": {}} <tool'
+        assert choice["finish_reason"] == "stop"
+    served.say(TWO_CALLS[family].replace("city", "town"))
+    assert "error" in served.post(messages=USER, tools=STRICT).json()  # the grammar forbade the script
+
+
+@pytest.mark.parametrize("family", ["plain", "llama", "mistral", "mistral-args"])
+def test_a_named_tool_is_called_whatever_the_model_would_say(servers, family):
+    served = servers(family)
+    for seed in range(3):
+        named = {"type": "function", "function": {"name": "weather"}}
+        [(name, arguments)] = calls_of(served.both_ways(messages=USER, tools=TOOLS, tool_choice=named, seed=seed))
+        assert name == "weather"
+        jsonschema.validate(json.loads(arguments), CITY)
+
+
+@pytest.mark.parametrize(
+    ("form", "said", "content", "calls"),
+    [
+        (QWEN, f"Wait.<tool_call>{CLOCK}</tool_call> Done.", "Wait.Done.", [("clock", "{}")]),
+        (QWEN, '<tool_call>{"arguments": {"a": 1}, "name": "clock"}</tool_call>', "", [("clock", '{"a": 1}')]),
+        (QWEN, '<tool_call>{"name": "clock"}</tool_call>', "", [("clock", "{}")]),
+        (QWEN, '<tool_call>{"name": "clock", "arguments": {"cut', "", [("clock", '{"cut')]),
+        (QWEN, "<tool_call>{broken</tool_call>", None, []),
+        (LLAMA, '{"name": "Ada", "parameters": {}}', None, []),
+        (LLAMA, '<|python_tag|>{"type": "function", "name": "clock", "parameters": {}}', "", [("clock", "{}")]),
+        (MISTRAL, '[TOOL_CALLS] [{"name": "clock", "arguments": {}, "id": "abc123xyz"}]', "", [("clock", "{}")]),
+    ],
+)
+def test_untidy_calls_read_the_same_however_they_are_cut(form, said, content, calls):
+    rng = random.Random(0)
+    for _ in range(30):
+        cuts = sorted(rng.choices(range(len(said)), k=rng.randrange(40)))
+        parser = ToolParser(form, {"clock"}, parallel=True)
+        read = [parser.feed(said[a:b], b is None) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        pieces = [piece for _, new in read for piece in new]
+        assert "".join(text for text, _ in read) == (said if content is None else content)
+        assert [(p.name, "".join(q.arguments for q in pieces if q.index == p.index)) for p in pieces if p.name] == calls
+
+
+def test_a_two_turn_tool_loop_on_a_template_that_knows_no_tools(servers):
+    smol = servers("smol")
+    create = smol.openai.chat.completions.create
+    message = create(model=smol.model, messages=USER, tools=TOOLS[:1], tool_choice="required").choices[0].message
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "Sunny"} for call in message.tool_calls]
+    smol.say("It is sunny.")
+    answer = create(model=smol.model, messages=[*USER, message, *results], tools=TOOLS[:1])
+    assert answer.choices[0].message.content == "It is sunny."
+    assert '<|im_start|>assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": ' in smol.prompt_text()
+    assert "<|im_start|>user\n<tool_response>\nSunny\n</tool_response>" in smol.prompt_text()
+
+
+def test_mistral_templates_get_objects_and_nine_character_ids(servers):
+    mistral = servers("mistral")
+    call = {"id": "call_with-any-id", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS}}
+    history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"]}]
+    mistral.post(messages=history, max_tokens=1)
+    asked, answered = json.loads(mistral.prompt_text().removeprefix("null"))
+    assert asked["tool_calls"][0]["function"]["arguments"] == json.loads(ARGUMENTS)
+    assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
+    assert answered["tool_call_id"].isalnum() and len(answered["tool_call_id"]) == 9
+
+
+class Pet(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=8)
+    legs: int = pydantic.Field(ge=0, le=8)
+
+
+class Home(pydantic.BaseModel):
+    pets: list[Pet] = pydantic.Field(max_length=2)
+
+
+def test_even_random_tokens_end_in_a_parsed_answer(served):
+    for seed in range(10):
+        answer = served.openai.chat.completions.parse(model="org/tiny", messages=USER, response_format=Home, seed=seed)
+        assert isinstance(answer.choices[0].message.parsed, Home)
+    tools = [openai.pydantic_function_tool(Home)]
+    fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
+    message = served.openai.chat.completions.parse(model="org/tiny", messages=USER, **fields).choices[0].message
+    assert isinstance(message.tool_calls[0].function.parsed_arguments, Home)
+    assert served.post(messages=[*USER, message.model_dump()], max_tokens=1).status_code == 200
+
+
+@pytest.mark.parametrize("form", [{"type": "json_object"}, schema_format(CITY)])
+def test_a_grammar_leaves_room_to_reason_but_not_to_pad(servers, form):
+    qwen = servers("qwen")
+    for start, variables in ("<think>\n", {}), ("", {"think_first": True}):
+        qwen.say(f"{start}hm\n</think>\n\n{ARGUMENTS}")
+        message = qwen.both_ways(messages=USER, response_format=form, chat_template_kwargs=variables)["message"]
+        assert (message["reasoning_content"], message["content"]) == ("hm", ARGUMENTS)
+    for said in '{"city":   "x"}', "[]":
+        qwen.say(said)
+        assert "error" in qwen.post(messages=USER, response_format=form).json()
+
+
+def test_a_stream_resumes_exactly_from_any_token(servers):
+    qwen = servers("qwen")
+    qwen.say(f"<think>\n🦙\n</think>\n\nSTO<tool_call>\n{WEATHER}\n</tool_call>STOP")
+    body = {"messages": USER, "tools": TOOLS, "stop": "STOP", "return_token_ids": True, "logprobs": True}
+
+    def choices(received):
+        read = [chunk["choices"][0] for chunk in qwen.chunks(**body, resume_token_ids=received)]
+        for delta in (choice["delta"] for choice in read):
+            delta.pop("role", None)
+            delta.get("tool_calls", [{}])[0].pop("id", None)
+        return read
+
+    whole = choices([])
+    for num_received in range(1, len(whole)):
+        assert choices(qwen.service.script[:num_received]) == whole[num_received:]
+    assert qwen.post(**body, resume_token_ids=qwen.service.script[: len(whole)]).status_code == 400
