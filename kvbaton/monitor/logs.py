@@ -1,0 +1,53 @@
+"""The latest lines of the head's log, in bounded memory. A reader that falls behind is told how many it missed."""
+
+import logging
+import secrets
+import threading
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+
+MAX_LINES = 5000
+MAX_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class Line:
+    time: float  # seconds since the epoch
+    level: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    lines: list[Line]
+    missed: int
+    cursor: str  # asks for what follows these lines
+
+
+class LogRing(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._id = secrets.token_hex(4)  # a restarted head counts from zero, and must not honour old cursors
+        self._lines: deque[Line] = deque(maxlen=MAX_LINES)
+        self._num_written = 0
+        self._mutex = threading.Lock()  # any thread may log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = Line(record.created, record.levelname.lower(), self.format(record)[:MAX_CHARACTERS])
+        except Exception:  # a bad format string must not fail the code that logged it
+            self.handleError(record)
+            return
+        with self._mutex:
+            self._lines.append(line)
+            self._num_written += 1
+
+    def read(self, cursor: str) -> Excerpt:
+        """The lines after `cursor`, or all that are kept if it is not one of this ring's."""
+        ring_id, _, count = cursor.partition("-")
+        num_read = int(count[:20]) if ring_id == self._id and count.isdecimal() else 0
+        with self._mutex:
+            num_new = max(0, self._num_written - num_read)
+            lines = list(islice(reversed(self._lines), num_new))[::-1]
+            return Excerpt(lines, num_new - len(lines), f"{self._id}-{self._num_written}")

@@ -1,0 +1,54 @@
+"""Prometheus metrics, read from the status at each scrape, so that they cost a request nothing and agree with it."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ..cluster.latencies import BUCKETS_MS, Latency
+from ..cluster.service import Service
+
+
+class ClusterCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        status, latencies = self._service.status(), self._service.latencies
+        yield GaugeMetricFamily("kvbaton_ready", "1 if requests can be served.", self._service.ready)
+        yield GaugeMetricFamily("kvbaton_queued_requests", "Requests waiting at the router.", status["queued"])
+        yield GaugeMetricFamily("kvbaton_wanted_workers", "Workers that the config asks for.", status["wanted_workers"])
+        for name, count in status["totals"].items():
+            meaning = f"{name.replace('_', ' ').capitalize()} since the router started."
+            yield CounterMetricFamily(f"kvbaton_{name}", meaning, count)
+        yield _histogram("kvbaton_time_to_first_token_seconds", "From arrival to first token.", latencies.first_token)
+        yield _histogram("kvbaton_token_gap_seconds", "From one token of an answer to the next.", latencies.gap)
+        yield from _worker_metrics(status["workers"])
+
+
+def _histogram(name: str, meaning: str, latency: Latency) -> Metric:
+    bounds = [*(str(bound_ms / 1000) for bound_ms in BUCKETS_MS), "+Inf"]
+    buckets = list(zip(bounds, accumulate(latency.counts), strict=True))
+    return HistogramMetricFamily(name, meaning, buckets, latency.sum_ms / 1000)
+
+
+def _worker_metrics(workers: list[dict[str, Any]]) -> list[Metric]:
+    """Only `info` has the role as a label: on the others, each change of ratio would break the series."""
+    described = ["role", "node", "backend"]
+    info = GaugeMetricFamily("kvbaton_worker_info", "1 for each worker.", labels=["worker", *described])
+    requests = GaugeMetricFamily("kvbaton_worker_requests", "Requests on a worker.", labels=["worker", "state"])
+    capacity = GaugeMetricFamily("kvbaton_worker_pool_blocks", "The size of a worker's KV pool.", labels=["worker"])
+    blocks = GaugeMetricFamily("kvbaton_worker_blocks", "KV blocks that hold something.", labels=["worker", "state"])
+    preemptions = CounterMetricFamily("kvbaton_worker_preemptions", "Requests put back in line.", labels=["worker"])
+    for worker in workers:
+        label = str(worker["id"])
+        info.add_metric([label, *(worker[key] for key in described)], 1)
+        capacity.add_metric([label], worker["blocks"]["total"])
+        preemptions.add_metric([label], worker["preemptions"])
+        for state in ("running", "waiting"):
+            requests.add_metric([label, state], worker[state])
+        for state in ("used", "cached"):
+            blocks.add_metric([label, state], worker["blocks"][state])
+    return [info, requests, capacity, blocks, preemptions]
