@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# The steps that ray-hosts.yaml and ray-aws.yaml run on a node. They work in ~/.kvbaton, and may be run again.
+set -euo pipefail
+cd ~/.kvbaton
+bin=$PWD/venv/bin
+
+fail() {
+    echo "kvbaton: $*" >&2
+    exit 1
+}
+
+# Ray's copying never deletes, so files that left the checkout would pile up here and be installed. The head therefore
+# turns each upload into one archive, which is also all that it passes on to the other nodes.
+step_pack() {
+    rm -f source/checkout.tar
+    [[ -f source/pyproject.toml ]] || fail "no checkout was uploaded: run \`ray up\` from the root of one"
+    tar -cf checkout.tar -C source .
+    rm -rf source
+    mkdir source
+    mv checkout.tar source/
+}
+
+# Arguments are further packages.
+step_install() {
+    local python=${KVBATON_PYTHON:-python3} extras=""
+    if [[ ! -x $bin/pip ]]; then
+        "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+            fail "$python on $HOSTNAME is not Python 3.11 or later: export KVBATON_PYTHON in ~/.bashrc there"
+        "$python" -m venv venv
+    fi
+    if nvidia-smi --list-gpus &>/dev/null; then extras="[cuda]"; fi
+    rm -rf build
+    mkdir build
+    tar -xf source/checkout.tar -C build
+    "$bin/pip" install --constraint build/constraints.txt "./build$extras" "$@"
+    rm -rf build
+
+    # `ray down` and `ray exec` need these two on the PATH. The venv's python stays off it.
+    mkdir -p bin
+    ln -sf "$bin/ray" "$bin/kvbaton" bin/
+    local line='export PATH=~/.kvbaton/bin:$PATH'
+    grep -qsxF "$line" ~/.bashrc || printf '\n%s\n' "$line" >>~/.bashrc
+}
+
+step_ray() {
+    ulimit -n 65536 2>/dev/null || ulimit -n hard
+    "$bin/ray" "$@"
+}
+
+step_serve() {
+    read_secrets
+    "$bin/python" configs/wait_for_nodes.py "configs/$1"
+    "$bin/kvbaton" serve "configs/$1" --address auto --detach
+}
+
+# The file is not sourced, as the shell would print a line that it cannot run. Only builtins see the values.
+read_secrets() {
+    local line number=0 setting='^[[:space:]]*(export +)?([A-Za-z_][A-Za-z_0-9]*) *= *(.*[^[:space:]])?[[:space:]]*$'
+    local quoted="^\"(.*)\"$|^'(.*)'$" name value
+    while IFS= read -r line || [[ $line ]]; do
+        number=$((number + 1)) line=${line#$'\xef\xbb\xbf'}
+        if [[ $line =~ ^[[:space:]]*(#|$) ]]; then continue; fi
+        [[ $line =~ $setting ]] || fail "line $number of secrets.env should be NAME=value"
+        name=${BASH_REMATCH[2]} value=${BASH_REMATCH[3]}
+        if [[ $value =~ $quoted ]]; then value=${BASH_REMATCH[1]}${BASH_REMATCH[2]}; fi
+        if [[ $value ]]; then export "$name=$value"; fi
+    done <secrets.env
+}
+
+chmod 700 . # the secrets' copy has whatever mode the original had
+"step_$1" "${@:2}"
