@@ -2,19 +2,21 @@
 
     place --> load --> serve --> stop
 
-The actor is only a shell around `Rank`. It imports nothing heavy until it has the user's environment.
+Workers spread: each goes to the node that has the fewest. The actor is only a shell around `Rank`. It imports
+nothing heavy until it has the user's environment.
 """
 
 import asyncio
 import os
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..engine.config import Config
@@ -25,6 +27,8 @@ from ..engine.step import RunnerInfo
 from ..transfer.messages import WorkerId
 from . import wire
 from .resources import Demand
+
+_ANSWER_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,16 @@ class RankActor:
 
 
 class Crew:
-    def __init__(self, worker_id: WorkerId, demand: Demand) -> None:
+    def __init__(self, worker_id: WorkerId, demand: Demand, crews: Collection["Crew"] = ()) -> None:
+        """`crews` is the owner's own collection of them all, which it goes on changing."""
         self.id = worker_id
         self.site: Site | None = None
         self.num_absences = 0  # rosters in a row that it should have been on, and was not
         self._serving_since_s: float | None = None
         self._demand = demand
-        self._group = placement_group([demand.bundle], strategy="SPREAD")
+        self._crews = crews
+        self._node: str | None = None  # where it is, or is about to be
+        self._group: PlacementGroup | None = None
         self._actors: list[Any] = []
 
     @property
@@ -73,6 +80,9 @@ class Crew:
         return 0.0 if self._serving_since_s is None else time.monotonic() - self._serving_since_s
 
     async def place(self, environment: Mapping[str, str], timeout_s: float | None) -> Site:
+        await self._choose_node()
+        # The choice is soft: if that node has no room after all, Ray takes any that has, now or later.
+        self._group = placement_group([self._demand.bundle], "STRICT_PACK", _soft_target_node_id=self._node)
         try:
             await asyncio.wait_for(asyncio.wrap_future(self._group.ready().future()), timeout_s)
         except TimeoutError:
@@ -85,7 +95,7 @@ class Crew:
         self._actors = [actor.remote() for _ in range(self._demand.num_ranks)]
         sites = await asyncio.gather(*(actor.open.remote(rank, environment) for rank, actor in enumerate(self._actors)))
         site: Site = sites[0]
-        self.site = site
+        self.site, self._node = site, site.node
         return site
 
     async def load(self, checkpoint: Checkpoint, config: Config, placement: Placement) -> RunnerInfo:
@@ -107,7 +117,32 @@ class Crew:
     def stop(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
-        remove_placement_group(self._group)
+        if self._group:
+            remove_placement_group(self._group)
+
+    async def _choose_node(self) -> None:
+        """Left to itself, Ray fills the largest node first, and takes a minute to give up on one that is cut off."""
+        nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        while nodes:
+            num_here = Counter(crew._node for crew in self._crews if crew is not self)
+            self._node = min(
+                (name for name, node in nodes.items() if self._demand.room(node["Resources"]) > num_here[name]),
+                key=lambda name: (num_here[name], nodes[name]["NodeManagerAddress"]),
+                default=None,
+            )
+            if self._node is None or await _answers(nodes.pop(self._node)):
+                return
+        self._node = None
 
     def _call(self, method: str, *args: Any) -> list[Any]:
         return [actor.call.remote(method, *args) for actor in self._actors]
+
+
+async def _answers(node: Mapping[str, Any]) -> bool:
+    try:
+        async with asyncio.timeout(_ANSWER_S):
+            _, writer = await asyncio.open_connection(node["NodeManagerAddress"], node["NodeManagerPort"])
+    except OSError:  # a timeout is one too
+        return False
+    writer.close()
+    return True

@@ -43,10 +43,13 @@ class Demand:
         """One worker's reservation."""
         return {name: amount * self.num_ranks for name, amount in (("CPU", self.cpus), ("GPU", self.gpus)) if amount}
 
+    def room(self, node: Node) -> int:
+        """How many workers fit on the node."""
+        return min(int(node.get(name, 0) / need + 1e-6) for name, need in self.bundle.items())
+
     def shortfall(self, nodes: Sequence[Node]) -> str | None:
         """What is missing, in words, or None if all of the workers fit."""
-        fits = (min(int(node.get(name, 0) / need + 1e-6) for name, need in self.bundle.items()) for node in nodes)
-        if (num_fitting := sum(fits)) >= self.num_workers:
+        if (num_fitting := sum(map(self.room, nodes))) >= self.num_workers:
             return None
         for name, need in reversed(self.bundle.items()):
             available = sum(node.get(name, 0) for node in nodes)
