@@ -22,7 +22,7 @@ _EXIT_S = 20  # after draining
 class Record(msgspec.Struct, frozen=True):
     url: str
     pid: int
-    created_s: float  # with the pid, this names one process for all time
+    created_s: float  # since boot; with the pid, this names one process
     drain_s: float
     log: str
     version: int = 1
@@ -34,7 +34,8 @@ class Record(msgspec.Struct, frozen=True):
     def process(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            if abs(_created_s(process) - self.created_s) < 1.5 and process.status() != psutil.STATUS_ZOMBIE:
+            # After a reboot, both the pid and the time may come round again. A zombie has no command line.
+            if abs(_created_s(process) - self.created_s) < 1.5 and "kvbaton.daemon" in process.cmdline():
                 return process
         return None
 
@@ -66,7 +67,11 @@ def start(config: Config, address: str | None) -> Record:
             over.set()
             echo.join()
     record = Record(url, daemon.pid, _created_s(psutil.Process(daemon.pid)), config.timeouts.drain_s, str(path))
-    (_folder() / f"{record.pid}.json").write_bytes(msgspec.json.encode(record))
+    try:
+        (_folder() / f"{record.pid}.json").write_bytes(msgspec.json.encode(record))
+    except OSError as error:
+        daemon.stop()  # `kvbaton stop` could never find it
+        raise StartError(f"cannot keep a record of the cluster in {_folder()}: {error.strerror}") from None
     return record
 
 
@@ -74,7 +79,8 @@ def _echo(log: BinaryIO, over: threading.Event) -> None:
     last = False
     while not last:
         last = over.wait(0.1)
-        print(log.read().decode(errors="replace"), end="", file=sys.stderr, flush=True)
+        sys.stderr.buffer.write(log.read())  # as bytes, since a read may end inside a character
+        sys.stderr.buffer.flush()
 
 
 def stop(port: int | None) -> Record | None:
