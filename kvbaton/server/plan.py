@@ -184,7 +184,7 @@ class Planner:
         return Sampling(
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
             temperature=setting("temperature", 1.0),
-            top_k=top_k if top_k and 0 < top_k < self._checkpoint.spec.vocab_size else None,
+            top_k=int(top_k) if 0 < top_k < self._checkpoint.spec.vocab_size else None,
             top_p=top_p,
             min_p=setting("min_p", 0.0),
             presence_penalty=body.presence_penalty,

@@ -108,8 +108,8 @@ def _spell_out_tools(messages: Sequence[Message], tools: Sequence[Mapping[str, A
         plain.append(message)
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        system = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
-        plain.insert(0, {"role": "system", "content": system + _TOOL_INSTRUCTIONS.format(tools=listed)})
+        # They go into the first turn, whatever its role, as some templates refuse a system message.
+        plain[0] = plain[0] | {"content": f"{_TOOL_INSTRUCTIONS.format(tools=listed)}\n\n{plain[0]['content']}"}
     return plain
 
 

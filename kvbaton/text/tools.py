@@ -42,7 +42,7 @@ _OPENING = re.compile(rf"(?:{'|'.join(map(re.escape, TAGS))})[\s\[]*$")
 
 def tool_format(template: str) -> ToolFormat | None:
     """The format that a chat template teaches its model, if it is one of ours."""
-    if "tools" not in template:
+    if "tools" not in template or "<function=" in template:  # the latter has Qwen's tags, but XML inside them
         return None
     signs = {"[ARGS]": MISTRAL_ARGS, "[TOOL_CALLS]": MISTRAL, "<tool_call>": QWEN, "ipython": LLAMA}
     return next((found for sign, found in signs.items() if sign in template), None)

@@ -60,7 +60,7 @@ class Vocabulary:
         if token_id in self._added:
             return str(self._added[token_id]).encode()
         token: str = self._tokenizer.id_to_token(token_id) or ""  # embeddings are often padded beyond the tokenizer
-        if self._byte_level:
+        if self._byte_level and set(token) <= _BYTE_OF.keys():
             return bytes(_BYTE_OF[char] for char in token)
         if match := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
