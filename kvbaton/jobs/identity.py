@@ -1,0 +1,56 @@
+"""Names the model that this cluster loaded, so that no job gets half of its answers from another.
+
+A hub model is named by its commit, and a folder by the content of its files, so a copy is the same model. The files
+are read only once a job needs the name.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+from ..engine.model.spec import Checkpoint
+
+# Stored jobs hold a digest of these, so a change to the list would pause them.
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer_config.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+)
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name = checkpoint.folder or f"{checkpoint.name}@{checkpoint.revision}"
+        self._revision = checkpoint.revision
+        names = (*checkpoint.weight_files, *_SMALL_FILES)
+        self._paths = [Path(checkpoint.folder, name) for name in names] if checkpoint.folder else []
+        self._loaded = self._stamps()
+
+    async def identity(self) -> str:
+        return self._revision or await asyncio.shield(self._hashing)
+
+    @cached_property
+    def _hashing(self) -> asyncio.Task[str]:
+        return asyncio.create_task(asyncio.to_thread(self._hash))
+
+    def _hash(self) -> str:
+        with contextlib.suppress(OSError), ThreadPoolExecutor(4) as hashers:
+            digests = list(hashers.map(_digest, self._loaded))
+            if self._stamps() == self._loaded:
+                return hashlib.sha256(b"".join(digests)).hexdigest()
+        # The files are no longer those that the workers loaded, whose stamps are all that is left to name them by.
+        return hashlib.sha256(repr(self._loaded).encode()).hexdigest()
+
+    def _stamps(self) -> dict[Path, tuple[int, int]]:
+        stamps = {}
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                stamps[path] = ((status := path.stat()).st_size, status.st_mtime_ns)
+        return stamps
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
