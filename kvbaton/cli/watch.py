@@ -72,11 +72,11 @@ async def _poll(url: str, path: Callable[[], str], *, repeat: bool) -> AsyncIter
 
 def _describe(status: dict[str, Any]) -> str:
     workers, totals = status["workers"], status["totals"]
-    rows = [("worker", "role", "node", "pid", "backend", "running", "waiting", "blocks", "used", "cached")]
+    rows = [["worker", "role", "node", "pid", "backend", "running", "waiting", "blocks", "used", "cached"]]
     for worker in workers:
         counts = [worker["running"], worker["waiting"], *(worker["blocks"][key] for key in ("total", "used", "cached"))]
         role = "leaving" if worker["leaving"] else worker["role"]
-        rows.append(tuple(map(str, (worker["id"], role, worker["node"], worker["pid"], worker["backend"], *counts))))
+        rows.append(list(map(str, (worker["id"], role, worker["node"], worker["pid"], worker["backend"], *counts))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     hits = f"{totals['cached_tokens'] / totals['prompt_tokens']:.0%}" if totals["prompt_tokens"] else "none"
     lines = [

@@ -1,0 +1,95 @@
+"""Traffic as plain data: when each request arrives, how long it is, and which prefixes it shares. No clock, no I/O."""
+
+import random
+import re
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+
+_TOKEN_IDS = (1000, 30_000)  # ordinary tokens in the vocabulary of every common model
+
+
+@dataclass(frozen=True)
+class Arrival:
+    at_s: float
+    num_prompt_tokens: int
+    num_output_tokens: int
+    segments: tuple[int, ...] = ()  # the prompt's opening parts; equal ids stand for equal tokens
+
+
+@dataclass(frozen=True)
+class Workload:
+    arrivals: tuple[Arrival, ...]  # in order of time, from 0
+    segment_tokens: float = 0  # fractional once scaled, so that rounding does not add up along a prompt
+    concurrency: int | None = None  # the most requests that may be open at once
+    notes: tuple[str, ...] = ()  # what the user should know about how it was read
+
+    @property
+    def rate(self) -> float | None:
+        """Mean requests per second, or None if all are due at once."""
+        span_s = self.arrivals[-1].at_s
+        return (len(self.arrivals) - 1) / span_s if span_s else None
+
+    def first(self, count: int | None) -> Self:
+        return replace(self, arrivals=self.arrivals[:count])
+
+    def scaled(self, factor: float) -> Self:
+        """With every length multiplied, so that the same share of each prompt is shared."""
+        arrivals = tuple(
+            replace(
+                arrival,
+                num_prompt_tokens=max(1, round(arrival.num_prompt_tokens * factor)),
+                num_output_tokens=max(1, round(arrival.num_output_tokens * factor)),
+            )
+            for arrival in self.arrivals
+        )
+        return replace(self, arrivals=arrivals, segment_tokens=self.segment_tokens * factor)
+
+    def at_rate(self, rate: float) -> Self:
+        """With time stretched to this mean rate. Requests that were all due at once become Poisson arrivals."""
+        times = [arrival.at_s for arrival in self.arrivals]
+        if self.rate is None:
+            draw = random.Random(0)  # one pattern for every rate and server, so that runs compare
+            times = list(accumulate((draw.expovariate(1) for _ in times[1:]), initial=0.0))
+        stretch = (len(times) - 1) / rate / (times[-1] or 1)
+        arrivals = tuple(replace(a, at_s=at_s * stretch) for a, at_s in zip(self.arrivals, times, strict=True))
+        return replace(self, arrivals=arrivals, concurrency=None)
+
+    def prompt(self, index: int, seed: int) -> list[int]:
+        """Token ids for one arrival. Prompts of different seeds share nothing, so no run warms the next one's cache."""
+        arrival = self.arrivals[index]
+        tokens: list[int] = []
+        for place, segment in enumerate(arrival.segments, start=1):
+            tokens += _random_tokens((seed, 0, segment), round(place * self.segment_tokens) - len(tokens))
+        tokens += _random_tokens((seed, 1, index), max(0, arrival.num_prompt_tokens - len(tokens)))
+        return tokens[: arrival.num_prompt_tokens]
+
+
+def _random_tokens(seed: tuple[int, ...], count: int) -> list[int]:
+    return list(np.random.default_rng(seed).integers(*_TOKEN_IDS, size=count).tolist())
+
+
+SYNTHETIC = {
+    "solo": Workload((Arrival(0, 128, 128),) * 4, concurrency=1),
+    "batch": Workload((Arrival(0, 256, 128),) * 32),
+    "prefix": Workload((Arrival(0, 2048 + 64, 32, segments=(0,)),) * 32, segment_tokens=2048),
+    "long": Workload((Arrival(0, 4096, 32),) * 2, concurrency=1),
+    "mixed": Workload((Arrival(0, 128, 128),) * 30 + (Arrival(0, 2048, 32),) * 10),
+}
+
+
+def synthetic(name: str, count: int | None = None) -> Workload | None:
+    """One of `SYNTHETIC`, or a burst of one shape such as "512:64", with `count` requests. None for any other name."""
+    if shape := re.fullmatch(r"([1-9]\d{0,7}):([1-9]\d{0,7})", name):
+        workload = Workload((Arrival(0, int(shape[1]), int(shape[2])),) * 32)
+    elif name in SYNTHETIC:
+        workload = SYNTHETIC[name]
+    else:
+        return None
+    size, count = len(workload.arrivals), count or len(workload.arrivals)
+    arrivals = [workload.arrivals[i * size // count] for i in range(count)]  # keeps the mix at any count
+    random.Random(0).shuffle(arrivals)
+    workload = replace(workload, arrivals=tuple(arrivals))
+    return workload.at_rate(1) if name == "mixed" else workload
