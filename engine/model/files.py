@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -37,12 +38,12 @@ class ModelFiles:
         """Download a file that the model may lack. Without the hub, one that is not in the cache counts as lacking."""
         if self.folder is not None:
             return path if (path := Path(self.folder, file)).is_file() else None
-        if self._cached(file) is hub._CACHED_NO_EXIST:
-            return None
+        if (cached := self._cached(file)) is not None or not self._hub_answers:
+            return Path(cached) if isinstance(cached, str) else None  # the cache also remembers what does not exist
         with _explained(self.name, file):
             try:
                 return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
-            except errors.EntryNotFoundError:
+            except errors.RemoteEntryNotFoundError:
                 return None
 
     def require(self, file: str) -> Path:
@@ -75,6 +76,15 @@ class ModelFiles:
         for file in _TOKENIZER_FILES + (("merges.txt",) if vocabulary.name == "vocab.json" else ()):
             self.find(file)
         return vocabulary.parent
+
+    @cached_property
+    def _hub_answers(self) -> bool:
+        """Asked once, without retries: a download would spend minutes on each file that may not even exist."""
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(self.name, "config.json", revision=self.revision))
+        except Exception:  # whichever HTTP client the hub's library uses, its errors pass through
+            return False
+        return True
 
     def _cached(self, file: str) -> object:
         return hub.try_to_load_from_cache(self.name, file, revision=self.revision)

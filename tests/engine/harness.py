@@ -1,9 +1,11 @@
 """Loads runners and drives them by hand, with transformers as the oracle."""
 
+import json
 import random
 from functools import cache
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from kvbaton.engine.config import Config
@@ -70,3 +72,14 @@ def assert_matches(actual, expected, path):
     errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.max() < (1e-4 if path is None else 0.06)
     assert errors.mean() < (1e-4 if path is None else 0.02)
+
+
+def shard(folder):
+    """Split a checkpoint's weights into two files and an index."""
+    weights = load_file(folder / "model.safetensors")
+    files = {name: f"model-{1 + index % 2}.safetensors" for index, name in enumerate(weights)}
+    for file in set(files.values()):
+        save_file({name: weights[name] for name in weights if files[name] == file}, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    (folder / "model.safetensors").unlink()
+    return folder

@@ -1,13 +1,13 @@
 // Paged attention, the same for prefill and decode.
 //
-// A task is one KV head for one team of tokens; each query head of each token is a row. Keys are taken a span at a time,
-// at fixed absolute positions, with a running softmax. A key that a row does not see has a weight of exactly 0 and
-// leaves its sums as they were, so a row gets the same bits whatever rows it shares a tile with.
+// A task is one KV head for one team of tokens; each query head of each token is a row. Keys are taken a span at a
+// time, at fixed absolute positions, with a running softmax. A key that a row does not see has a weight of exactly 0
+// and leaves its sums as they were, so a row gets the same bits whatever rows it shares a tile with.
 
 constexpr int kSpan = 256;
 constexpr int kSpanStrips = kSpan / kLanes;
-constexpr int kScoreStride = kSpan + kPanel;  // an odd last strip still fills a whole tile
-constexpr int kQueryStride = kMaxHeadDim + 32; // not a power of two, which would put all rows in the same cache sets
+constexpr int kScoreStride = kSpan + kPanel;    // an odd last strip still fills a whole tile
+constexpr int kQueryStride = kMaxHeadDim + 32;  // not a power of two, which would put all rows in the same cache sets
 
 // Keys, by their offset in a span.
 struct Range {
@@ -78,13 +78,13 @@ struct Mix {
   }
 };
 
-// One row's running softmax, in base 2.
+// One row's running softmax, in base 2. Its two steps are apart so that the slow first ones of a tile's rows overlap.
 struct Softmax {
   Floats total;  // each lane sums its own keys
   float peak;
 
-  // Turns the scores of `all` into weights, which are 0 outside `seen`. Returns the factor for the earlier sums.
-  KVBATON_INLINE float advance(float* scores, Range all, Range seen, Operand* weights) {
+  // Masks the scores of `all` that are outside `seen`, and takes in their peak. Returns the factor for earlier sums.
+  KVBATON_INLINE float rescale(float* scores, Range all, Range seen) {
     const int first = all.first_strip() * kLanes, end = all.end_strip() * kLanes;
     if (seen.empty()) seen = {end, end};
     std::fill(scores + first, scores + seen.first, -std::numeric_limits<float>::infinity());
@@ -93,21 +93,27 @@ struct Softmax {
     for (int key = first; key < end; key += kLanes) peaks = larger(peaks, load<Floats>(scores + key));
     const float new_peak = largest_lane(peaks);
     const Floats decay = power_of_2(splat(peak - new_peak));
-    Floats sum = total * decay;
-    for (int key = first; key < end; key += kLanes) {
-      const Floats weight = power_of_2(load<Floats>(scores + key) - new_peak);
+    total *= decay, peak = new_peak;
+    return decay[0];
+  }
+
+  KVBATON_INLINE void weigh(const float* scores, Range all, Operand* weights) {
+    Floats sum = total;
+    const Floats shift = splat(peak);
+    for (int key = all.first_strip() * kLanes; key < all.end_strip() * kLanes; key += kLanes) {
+      const Floats weight = power_of_2(load<Floats>(scores + key) - shift);
       store_operands(weights + key, weight);
       sum += weight;
     }
-    total = sum, peak = new_peak;
-    return decay[0];
+    total = sum;
   }
 };
 
 class Team {
  public:
   static size_t scratch_bytes(const Model& model, int num_tokens) {
-    const size_t num_dims = round_up(model.head_dim, kPanel), num_rows = num_tokens * model.num_heads / model.num_kv_heads;
+    const size_t num_dims = round_up(model.head_dim, kPanel);
+    const size_t num_rows = num_tokens * model.num_heads / model.num_kv_heads;
     return 2 * kSpan * num_dims * sizeof(Bf16) +
            num_rows * (sizeof(Softmax) + kQueryStride * sizeof(Operand) + num_dims * sizeof(float));
   }
@@ -198,8 +204,8 @@ class Team {
 
   void find_strips(const int32_t* table, Range range) {
     for (int strip = range.first_strip(); strip < range.end_strip(); ++strip)
-      strips_.at[strip] = blocks_.in_place ? blocks_.strip(table, span_ + strip * kLanes, kv_head_)
-                                           : copy_strip(table, strip, range);
+      strips_.at[strip] =
+          blocks_.in_place ? blocks_.strip(table, span_ + strip * kLanes, kv_head_) : copy_strip(table, strip, range);
   }
 
   const Bf16* copy_strip(const int32_t* table, int strip, Range range) {
@@ -223,9 +229,11 @@ class Team {
     alignas(64) Operand weights[kTileRows * kScoreStride];
     float decays[kTileRows];
     with_rows<Score>(num_rows, queries_ + first_row * kQueryStride, strips_, all, cold, &scores[0]);
+    Softmax* softmaxes = softmaxes_ + first_row;
     for (int row = 0; row < num_rows; ++row)
-      decays[row] = softmaxes_[first_row + row].advance(scores + row * kScoreStride, all, seen[row],
-                                                        weights + row * kScoreStride);
+      decays[row] = softmaxes[row].rescale(scores + row * kScoreStride, all, seen[row]);
+    for (int row = 0; row < num_rows; ++row)
+      softmaxes[row].weigh(scores + row * kScoreStride, all, weights + row * kScoreStride);
     with_rows<Mix>(num_rows, &weights[0], strips_, all, &decays[0], sums_ + first_row * sums_stride_, sums_stride_);
   }
 

@@ -13,7 +13,9 @@ KVBATON_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
 #ifndef KVBATON_EMULATE_BF16
-KVBATON_INLINE Floats dot_pairs(Floats sums, Words a, Words b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+KVBATON_INLINE Floats dot_pairs(Floats sums, Words a, Words b) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+}
 KVBATON_INLINE __m256i to_bf16(Floats value) { return (__m256i)_mm512_cvtneps_pbh(value); }
 #else
 // The two instructions in plain AVX-512, to test this path on a machine that lacks them. Subnormals are not flushed.
@@ -22,7 +24,7 @@ KVBATON_INLINE Floats dot_pairs(Floats sums, Words a, Words b) {
 }
 KVBATON_INLINE __m256i to_bf16(Floats value) {
   const Words bits = Words(value);
-  return _mm512_cvtepi32_epi16(__m512i((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+  return _mm512_maskz_cvtepi32_epi16(0xffff, __m512i((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
 #endif
 

@@ -84,7 +84,8 @@ inline void append(const Blocks& blocks, const Token& token, int head, const flo
     Bf16 narrowed[2][kLanes];
     store(narrowed[0], narrow(load_first(key + dim, count)));
     store(narrowed[1], narrow(load_first(value + dim, count)));
-    for (int i = 0; i < count; i += 2) std::memcpy(keys + (dim + i) * shape.num_tokens, &narrowed[0][i], 2 * sizeof(Bf16));
+    for (int i = 0; i < count; i += 2)
+      std::memcpy(keys + (dim + i) * shape.num_tokens, &narrowed[0][i], 2 * sizeof(Bf16));
     for (int i = 0; i < count; ++i) values[(dim + i) * value_stride] = narrowed[1][i];
   }
   // Values are read in pairs of tokens. A stale partner has weight 0, but that would not cancel a NaN.

@@ -25,10 +25,13 @@
 #define KVBATON_PRAGMA(text) _Pragma(#text)
 #define KVBATON_UNROLL KVBATON_PRAGMA(GCC unroll 16)
 #if defined(__clang__)
-#define KVBATON_TARGET(features) KVBATON_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define KVBATON_TARGET(features) \
+  KVBATON_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define KVBATON_END_TARGET KVBATON_PRAGMA(clang attribute pop)
 #else
-#define KVBATON_TARGET(features) KVBATON_PRAGMA(GCC push_options) KVBATON_PRAGMA(GCC target(features))
+#define KVBATON_TARGET(features)   \
+  KVBATON_PRAGMA(GCC push_options) \
+  KVBATON_PRAGMA(GCC target(features))
 #define KVBATON_END_TARGET KVBATON_PRAGMA(GCC pop_options)
 #endif
 

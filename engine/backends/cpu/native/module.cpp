@@ -14,7 +14,8 @@ namespace kvbaton {
 namespace {
 
 constexpr char kCapsule[] = "kvbaton.Engine";
-constexpr int kTeamRows = 96;  // query heads in a team: enough to repay reading a span's keys, few enough to stay cached
+// The query heads in a team: enough to repay reading a span's keys, and few enough to stay cached.
+constexpr int kTeamRows = 96;
 
 // Best first.
 std::vector<const Path*> usable_paths() {
@@ -78,7 +79,8 @@ void form_teams(Engine& engine, const Array<int32_t>& row_starts) {
   for (const int row : rows) {
     for (int token = row_starts[row]; token < row_starts[row + 1]; ++token) {
       const int index = int(batch.order.size());
-      if (index == 0 || index - batch.team_starts.back() == limit || first_block(token) != first_block(batch.order.back()))
+      if (index == 0 || index - batch.team_starts.back() == limit ||
+          first_block(token) != first_block(batch.order.back()))
         batch.team_starts.push_back(index);
       batch.order.push_back(token);
     }
@@ -90,7 +92,8 @@ PyObject* paths(PyObject*) {
   PyObject* lanes_by_name = PyDict_New();
   for (const Path* path : usable_paths()) {
     PyObject* lanes = PyLong_FromLong(path->lanes);
-    if (lanes_by_name && (!lanes || PyDict_SetItemString(lanes_by_name, path->name, lanes) < 0)) Py_CLEAR(lanes_by_name);
+    if (lanes_by_name && (!lanes || PyDict_SetItemString(lanes_by_name, path->name, lanes) < 0))
+      Py_CLEAR(lanes_by_name);
     Py_XDECREF(lanes);
   }
   return lanes_by_name;
@@ -101,8 +104,9 @@ PyObject* create(PyObject* args) {
   int num_threads;
   Model model;
   Array<float> frequencies;
-  if (!PyArg_ParseTuple(args, "siiiiiiffy*", &name, &num_threads, &model.num_heads, &model.num_kv_heads, &model.head_dim,
-                        &model.block_size, &model.vocab_size, &model.norm_eps, &model.rope_scale, &frequencies.view))
+  if (!PyArg_ParseTuple(args, "siiiiiiffy*", &name, &num_threads, &model.num_heads, &model.num_kv_heads,
+                        &model.head_dim, &model.block_size, &model.vocab_size, &model.norm_eps, &model.rope_scale,
+                        &frequencies.view))
     return nullptr;
   require(num_threads > 0, "there must be at least one thread");
   require(model.head_dim <= kMaxHeadDim && model.head_dim == 2 * frequencies.size(), "head_dim is not supported");
@@ -137,7 +141,8 @@ PyObject* prepare(PyObject* args) {
     return nullptr;
   const int num_rows = row_starts.size() - 1;
   require(num_rows > 0 && ids.size() > 0, "the batch is empty");
-  for (const int32_t id : ids) require(id >= 0 && id < engine->model.vocab_size, "a token id is outside the vocabulary");
+  for (const int32_t id : ids)
+    require(id >= 0 && id < engine->model.vocab_size, "a token id is outside the vocabulary");
   for (const int32_t position : positions) require(position >= 0, "a position is negative");
   for (const int32_t block : tables) require(size_t(block) < engine->pool.num_blocks, "a block is outside the pool");
   Batch& batch = engine->batch;

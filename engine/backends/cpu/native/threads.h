@@ -1,8 +1,8 @@
 // The thread pool. A job is a count of independent tasks, and the calling thread works on it too.
 //
-// Each thread starts on its own run of tasks, which keeps its reads sequential, then steals from the ends of the others.
-// A job ends when its tasks are done, not when every thread has turned up, so a thread that is asleep or has lost its
-// core holds nobody back unless it is inside a task. Idle threads sleep.
+// Each thread starts on its own run of tasks, which keeps its reads sequential, then steals from the ends of the
+// others. A job ends when its tasks are done, not when every thread has turned up, so a thread that is asleep or has
+// lost its core holds nobody back unless it is inside a task. Idle threads sleep.
 #pragma once
 
 #include <algorithm>
@@ -40,7 +40,8 @@ class Signal {
   // Call it after making the condition true.
   void notify() {
     if (num_asleep_ == 0) return;
-    { std::lock_guard<std::mutex> lock(mutex_); }  // a waiter is now either asleep or yet to check
+    mutex_.lock();  // after this a waiter is either asleep or yet to check
+    mutex_.unlock();
     woken_.notify_all();
   }
 
