@@ -45,6 +45,7 @@ def _worker(member: Member) -> dict[str, Any]:
         "running": gauges.num_running,
         "waiting": gauges.num_waiting,
         "preemptions": gauges.num_preemptions,
+        "max_batch": member.info.max_batch,
         "block_size": member.info.block_size,
         "blocks": {"total": member.info.num_blocks, "used": gauges.num_used_blocks, "cached": gauges.num_cached_blocks},
     }

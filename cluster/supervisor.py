@@ -85,7 +85,8 @@ class Supervisor:
         self._demand = demand = await self._wait_for_nodes(config)
         config = config.model_copy(update={"workers": demand.num_workers})
         address = wire.Address(ray.util.get_node_ip_address(), 0, secrets.token_bytes(32))
-        crews = [Crew(WorkerId(next(self._worker_ids)), demand) for _ in range(demand.num_workers)]
+        crews: list[Crew] = []
+        crews += [Crew(WorkerId(next(self._worker_ids)), demand, crews) for _ in range(demand.num_workers)]
         placing = asyncio.gather(*(crew.place(self._environment, config.timeouts.start_s) for crew in crews))
         try:
             _, sites = await asyncio.gather(
@@ -191,7 +192,7 @@ class Supervisor:
             if task.done() or crew.id in roster.dismissed or surplus or absent:
                 self._retire(crew, failed=len(self._crews) <= roster.config.workers)
         while len(self._crews) < roster.config.workers:
-            crew = Crew(WorkerId(next(self._worker_ids)), self._demand)
+            crew = Crew(WorkerId(next(self._worker_ids)), self._demand, self._crews)
             self._crews[crew] = asyncio.create_task(self._bring_up(crew, self._backoff.delay_s))
 
     def _retire(self, crew: Crew, failed: bool) -> None:

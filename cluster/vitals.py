@@ -33,6 +33,6 @@ class Vitals:
             return f"it was silent for {self._timeouts.silence_s:g} s"
         if self._step_s - self._silent_s > self._timeouts.step_s:
             return f"a step took over {self._timeouts.step_s:g} s"
-        if self._transfer_s - self._silent_s > 2 * self._timeouts.transfer_s:
+        if self._transfer_s - self._silent_s > 3 * self._timeouts.transfer_s:  # the links give up after twice that
             return "a transfer outlived its deadline and could not be aborted"
         return None

@@ -34,12 +34,16 @@ class Head:
         import uvicorn
 
         from .engine.model.checkpoint import open_checkpoint
+        from .jobs import add_jobs
+        from .monitor import add_monitoring
         from .server.app import create_app
 
         revision = spec.checkpoint.revision if spec.checkpoint else config.revision
         checkpoint, tokenizer = open_checkpoint(config.model, revision)
         self._dispatcher = Dispatcher(config, checkpoint.spec.max_positions, spec.epoch)
         app = create_app(self._dispatcher, checkpoint, tokenizer)
+        add_jobs(app, checkpoint)
+        add_monitoring(app)
         self._server = uvicorn.Server(
             uvicorn.Config(app, log_level="warning", access_log=False, backlog=_BACKLOG, timeout_graceful_shutdown=2)
         )

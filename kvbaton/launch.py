@@ -63,7 +63,7 @@ class Daemon:
                 start_new_session=True,  # Ctrl-C is for the caller to handle
             )
         self.pid = self._process.pid
-        folder = self._folder and str(self._folder)
+        folder = str(self._folder) if self._folder else None
         orders = Orders(self.config.model_dump(), address, actors, detached=log is not None, folder=folder)
         self._channel.sendall(msgspec.json.encode(orders) + b"\n")
 

@@ -1,0 +1,118 @@
+"""The same tokens and logprobs, bit for bit, whatever the cluster does.
+
+These are the real router, sockets, workers and links, as threads of one process: a cluster then starts in a moment.
+"""
+
+import asyncio
+import socket
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+
+from kvbaton.cluster.dispatcher import Dispatcher
+from kvbaton.cluster.rank import Rank
+from kvbaton.cluster.wire import Address
+from kvbaton.engine.config import Config
+from kvbaton.engine.load import vector_paths
+from kvbaton.engine.model.checkpoint import open_checkpoint
+from kvbaton.engine.placement import Placement
+from kvbaton.engine.request import Request, Sampling
+
+from .conftest import tokens
+
+pytestmark = pytest.mark.skipif(not vector_paths(), reason="the native kernels are not built")
+
+# Every position's logprobs for the whole vocabulary: equal exactly when the logits are.
+REQUESTS = [
+    Request(
+        tuple(tokens(0, shared) + tokens(tag, own)),
+        max_tokens,
+        Sampling(seed=tag, temperature=tag % 2, top_p=0.9, frequency_penalty=0.5 * (tag == 3), num_logprobs=272),
+    )
+    for tag, (shared, own, max_tokens) in enumerate(
+        [(0, 1, 150), (0, 15, 140), (0, 16, 130), (40, 1, 120), (40, 24, 12), (48, 81, 2), (32, 0, 1)], start=1
+    )
+]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(model):
+    return open_checkpoint(str(model), None)[0]
+
+
+@asynccontextmanager
+async def running(checkpoint, nodes, num_threads=1, **settings):
+    settings = {"model": "tiny", "workers": len(nodes), "kv": {"block_size": 16, "memory": "1MiB"}} | settings
+    config, listener = Config.parse(settings), socket.create_server(("127.0.0.1", 0))
+    address = Address(*listener.getsockname(), b"s" * 32)
+    dispatcher = Dispatcher(config, checkpoint.spec.max_positions, 0)
+    routing = asyncio.create_task(dispatcher.run(listener, address.secret))
+    ranks = [Rank(0, node, "127.0.0.1") for node in nodes]
+    threads = [threading.Thread(target=rank.serve, args=(id, address), daemon=True) for id, rank in enumerate(ranks)]
+    for rank, thread in zip(ranks, threads, strict=True):
+        rank.load(checkpoint, config, Placement("cpu", num_threads, 1.0, vector_paths()[0]), None)
+        thread.start()
+    async with asyncio.timeout(60):
+        while not dispatcher.ready:
+            await asyncio.sleep(0.01)
+        yield dispatcher, address
+    for rank, thread in zip(ranks, threads, strict=True):
+        rank.stop()
+        thread.join()
+    routing.cancel()
+
+
+async def answers(dispatcher, requests):
+    return [[update async for updates in stream for update in updates] for stream in dispatcher.open(requests)]
+
+
+@pytest.fixture(scope="module")
+def expected(checkpoint):
+    async def each_alone_and_cold():
+        results = []
+        for request in REQUESTS:
+            async with running(checkpoint, "a") as (dispatcher, _):
+                results += await answers(dispatcher, [request])
+        return results
+
+    return asyncio.run(each_alone_and_cold())
+
+
+@pytest.mark.parametrize(
+    ("nodes", "link", "settings"),
+    [
+        ("a", None, {}),
+        ("a", None, {"chunk_tokens": 1, "num_threads": 2}),
+        ("aa", None, {"ratio": "colocated", "chunk_tokens": 17, "num_threads": 3}),
+        ("aa", "shared_memory", {"chunk_tokens": 7}),
+        ("ab", "gloo", {"chunk_tokens": 16}),
+        ("abc", "gloo", {"ratio": "2:1", "max_batch": 2}),
+        ("a", None, {"kv": {"block_size": 16, "memory": "72KiB"}}),
+        ("aa", "shared_memory", {"kv": {"block_size": 16, "memory": "72KiB"}}),
+    ],
+)
+def test_cold_and_cached_in_a_batch(checkpoint, expected, nodes, link, settings):
+    async def check():
+        async with running(checkpoint, nodes, **settings) as (dispatcher, _):
+            assert await answers(dispatcher, REQUESTS) == expected
+            assert await answers(dispatcher, REQUESTS[::-1]) == expected[::-1]
+            return dispatcher.status()
+
+    status = asyncio.run(check())
+    assert {pair["link"] for pair in status["links"]} == ({link} if link else set())
+    assert (status["totals"]["blocks_moved"] > 0) == bool(link)
+    assert status["totals"]["cached_tokens"] > 0 and status["totals"]["failed_transfers"] == 0
+    assert any(worker["preemptions"] for worker in status["workers"]) == ("kv" in settings)
+
+
+def test_a_connection_without_the_secret_is_closed(checkpoint):
+    async def check():
+        async with running(checkpoint, "a") as (dispatcher, address):
+            reader, writer = await asyncio.open_connection(address.host, address.port)
+            writer.write(b"x" * 32)
+            assert await reader.read() == b""
+            writer.close()
+            assert len(dispatcher.status()["workers"]) == 1
+
+    asyncio.run(check())
