@@ -1,0 +1,63 @@
+"""The real routes and a real router's status, with workers that exist only as their greetings."""
+
+import logging
+
+import pytest
+
+from kvbaton.cluster.latencies import Latencies
+from kvbaton.cluster.messages import Gauges, Hello
+from kvbaton.cluster.router import Router
+from kvbaton.cluster.status import describe
+from kvbaton.engine.cost import StepCost
+from kvbaton.engine.model.checkpoint import open_checkpoint
+from kvbaton.engine.step import RunnerInfo
+from kvbaton.monitor import add_monitoring
+from kvbaton.transfer.link import Endpoint
+from tests.checkpoints import tiny_checkpoint
+from tests.server.harness import ScriptedService, Served
+
+
+class WatchedService(ScriptedService):
+    def reset(self, backend="cpu", **settings):
+        super().reset(**{"workers": 4, "ratio": "1:3"} | settings)
+        router, self.latencies = Router(self.config, 1024), Latencies()
+        for worker_id in range(4):
+            endpoint = Endpoint(f"pool-{worker_id}", "node", None, b"", ("127.0.0.1", 1))
+            info = RunnerInfo(backend, b"", num_blocks=1000, block_size=16, max_batch=8, chunk_tokens=64)
+            router.join(Hello(worker_id, 100 + worker_id, endpoint, info, StepCost(1, 1, 1, 1, 1), []))
+        self.router = router
+
+    def pretend_traffic(self):
+        self.router.members[0].gauges = Gauges(3, 7, num_used_blocks=250, num_cached_blocks=500, num_preemptions=2)
+        totals = self.router.totals
+        totals.requests, totals.prompt_tokens, totals.cached_tokens, totals.blocks_moved = 12, 4000, 1000, 90
+        for elapsed_ms in (20, 40, 150):
+            self.latencies.gap.observe(elapsed_ms, 0)
+
+    def status(self):
+        return describe(self.router, self.latencies, 0)
+
+    def apply(self, changes):
+        super().apply(changes)
+        self.router.reconfigure(self.config)
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    log = logging.getLogger("kvbaton")
+    level, handlers = log.level, list(log.handlers)
+    log.setLevel(logging.INFO)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tests.server.harness.ScriptedService", WatchedService)
+        served = Served(*open_checkpoint(str(tiny_checkpoint(tmp_path_factory.mktemp("model")))), name="org/tiny")
+    add_monitoring(served.app)
+    yield served
+    served.crash()
+    log.setLevel(level)
+    log.handlers = handlers
+
+
+@pytest.fixture
+def served(server):
+    server.service.reset()
+    return server
