@@ -2,6 +2,7 @@
 
 from .asynchronous import AsyncClient
 from .blocking import Client
+from .jobs import AsyncJob, Job, JobProgress, JobResult
 from .results import Piece, Result, Usage
 
-__all__ = ["AsyncClient", "Client", "Piece", "Result", "Usage"]
+__all__ = ["AsyncClient", "AsyncJob", "Client", "Job", "JobProgress", "JobResult", "Piece", "Result", "Usage"]

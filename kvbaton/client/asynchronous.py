@@ -1,12 +1,13 @@
 """The client's operations, written once. `Client` runs these same coroutines for callers who do not await."""
 
 import secrets
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
 from ..engine.errors import KvbatonError, RequestError
 from .connection import Connection
+from .jobs import AsyncJob, Item, Upload, find_job, list_jobs
 from .results import Piece, Result
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -52,6 +53,33 @@ class AsyncClient:
         if not finished:
             raise KvbatonError(f"the stream from {self.url} ended before the answer did")
 
+    async def submit(
+        self,
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        system: str | None = None,
+        idempotency_key: str | None = None,
+        **settings: Any,
+    ) -> AsyncJob:
+        """Upload a job in pieces, and return once the cluster has all of it. An item's own settings win."""
+        upload = await Upload.begin(self._connection, items, system, idempotency_key, settings)
+        try:
+            async for item in items if isinstance(items, AsyncIterable) else _each(items):
+                if upload.add(item):
+                    await upload.send()
+            return await upload.finish()
+        except BaseException:
+            await upload.abandon()
+            raise
+
+    async def job(self, job_id: str) -> AsyncJob:
+        """A job that any process submitted."""
+        return await find_job(self._connection, job_id)
+
+    async def jobs(self) -> list[AsyncJob]:
+        """Every job that has not been deleted, oldest first."""
+        return await list_jobs(self._connection)
+
     async def status(self) -> dict[str, Any]:
         """The workers, with their roles, queues and blocks."""
         return dict(await self._connection.call("GET", "/status"))
@@ -72,6 +100,11 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+async def _each(items: Iterable[Item]) -> AsyncGenerator[Item, None]:
+    for item in items:
+        yield item
 
 
 def _request(prompt: Prompt, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -8,11 +8,12 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Coroutine, Generator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 from ..engine.errors import KvbatonError
 from .asynchronous import DEFAULT_URL, AsyncClient, Prompt
+from .jobs import Item, Job, Upload
 from .results import Piece, Result
 
 T = TypeVar("T")
@@ -40,6 +41,28 @@ class Client:
     def stream(self, prompt: Prompt, **settings: Any) -> Generator[Piece, None, None]:
         """The answer token by token. It survives a restart of the router, and leaving it cancels the request."""
         return self._iterate(self._client.stream(prompt, **settings))
+
+    def submit(
+        self, items: Iterable[Item], *, system: str | None = None, idempotency_key: str | None = None, **settings: Any
+    ) -> Job:
+        """Upload a job in pieces, and return once the cluster has all of it. An item's own settings win."""
+        upload = self._wait(Upload.begin(self._client._connection, items, system, idempotency_key, settings))
+        try:
+            for item in items:
+                if upload.add(item):
+                    self._wait(upload.send())
+            return Job(self._wait(upload.finish()), self._wait)
+        except BaseException:
+            self._wait(upload.abandon())
+            raise
+
+    def job(self, job_id: str) -> Job:
+        """A job that any process submitted."""
+        return Job(self._wait(self._client.job(job_id)), self._wait)
+
+    def jobs(self) -> list[Job]:
+        """Every job that has not been deleted, oldest first."""
+        return [Job(job, self._wait) for job in self._wait(self._client.jobs())]
 
     def status(self) -> dict[str, Any]:
         """The workers, with their roles, queues and blocks."""

@@ -18,6 +18,8 @@ import httpx
 from ..engine import errors
 from ..engine.errors import KvbatonError, OverloadedError, RequestError, UnavailableError
 
+Body = Mapping[str, Any] | bytes | None
+
 _BY_NAME: dict[str, type[KvbatonError]] = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type)}
 _BY_STATUS = {kind.status: kind for kind in reversed(_BY_NAME.values())} | dict.fromkeys((502, 504), UnavailableError)
 _TIMEOUT = httpx.Timeout(60, connect=5)  # a stream that is waiting has a heartbeat well within this
@@ -48,7 +50,7 @@ class Connection:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    async def call(self, method: str, path: str, body: Body = None) -> Any:
         """One JSON answer. The request may be sent more than once, so it must be safe to repeat."""
         patience = _Patience(self._retry_s)
         while True:
@@ -82,9 +84,9 @@ class Connection:
             except (httpx.TransportError, OverloadedError, UnavailableError) as error:
                 await self._wait(error, patience)
 
-    async def _send(self, method: str, path: str, body: Mapping[str, Any] | None, *, stream: bool) -> httpx.Response:
+    async def _send(self, method: str, path: str, body: Body, *, stream: bool) -> httpx.Response:
         try:
-            content = None if body is None else json.dumps(dict(body), allow_nan=False)
+            content = json.dumps(dict(body), allow_nan=False) if isinstance(body, Mapping) else body
         except (TypeError, ValueError) as error:
             raise RequestError(f"the request cannot be written as JSON: {error}") from None
         request = self._http.build_request(method, path, content=content, headers={"content-type": "application/json"})
@@ -123,11 +125,14 @@ class _Patience:
         return True
 
 
+def error_from(error: Mapping[str, Any], otherwise: type[KvbatonError] = KvbatonError) -> KvbatonError:
+    """The exception that an error in OpenAI's shape stands for."""
+    return _BY_NAME.get(error["code"], otherwise)(error["message"])
+
+
 def _error(status: int, content: bytes) -> KvbatonError:
     kind: type[KvbatonError] = _BY_STATUS.get(status, RequestError if 400 <= status < 500 else KvbatonError)
     try:
-        error = json.loads(content)["error"]
-        kind = _BY_NAME.get(error["code"], kind)
-        return kind(error["message"])
+        return error_from(json.loads(content)["error"], kind)
     except (ValueError, LookupError, TypeError):  # a proxy answered, or some other server
         return kind(f"HTTP {status}: {content[:200].decode(errors='replace')}")

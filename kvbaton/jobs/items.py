@@ -51,7 +51,7 @@ def check_settings(settings: Json) -> None:
 
 def build_request(raw: bytes, system: str | None, settings: Json, seed: int, limits: Limits) -> tuple[Endpoint, Json]:
     """An item's own settings and system prompt win over the job's. `seed` serves if neither gives one."""
-    own = {key: value for key, value in _body(_fields(raw, limits)).items() if value is not None}
+    own = {key: _whole(value) for key, value in _body(_fields(raw, limits)).items() if value is not None}
     if "max_tokens" in own:  # or the job's limit would win, under its other name
         settings = {key: value for key, value in settings.items() if key != "max_completion_tokens"}
     body = {"max_tokens": None} | settings | own
@@ -125,3 +125,8 @@ def _body(fields: Json) -> Json:
     if url is not None and not any(str(url).lower() == path and field in body for path, field in _FIELDS.items()):
         raise RequestError("`url` should be /v1/chat/completions with `messages`, or /v1/completions with `prompt`")
     return body
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 64.0 for 64 in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
