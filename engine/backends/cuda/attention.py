@@ -1,0 +1,153 @@
+"""The kinds of attention that the `attention` key names: what each needs, how it is called, and which one is taken.
+
+Each reads one layer's keys and values in place, as [blocks, slots, KV heads, dim] with the pool's stride between
+blocks, and takes queries of [tokens, heads, dim] whose own KV is already stored.
+"""
+
+import importlib
+import importlib.metadata
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+from torch import Tensor
+
+from ...errors import StartError
+from . import card
+from .inputs import Rows
+
+Attend = Callable[[Tensor, Tensor, Tensor, Rows, int | None], Tensor]  # queries, keys, values, rows, window
+
+_FLASH_BLOCK_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Attention:
+    name: str
+    singles: Attend  # this one is captured in graphs
+    chunks: Attend
+    block_size: int | None = None  # what `auto` must be
+    reads_past_end: bool = False  # a NaN among the unused values of a chunk's last block would spread
+
+
+class _UnusableError(Exception):
+    """Says why a kind of attention cannot run here."""
+
+
+class _MissingError(_UnusableError):
+    def __init__(self, extra: str) -> None:
+        super().__init__(f'it is not installed (`pip install ".[{extra}]"` brings it)')
+
+
+def choose(wanted: str, dtype: str, head_dim: int, block_size: int | None) -> tuple[Attention | None, tuple[str, ...]]:
+    """The wanted attention or the best that can run, and why any better one that is installed was passed over.
+
+    None means that Triton cannot run, which every kind needs for the rest of the step. The reason then comes alone.
+    """
+    try:
+        triton = _triton(head_dim)
+    except _UnusableError as error:
+        if wanted != "auto":
+            raise StartError(f"attention is {wanted}, but the GPU kernels need Triton, and {error}") from error
+        return None, (f"the GPU kernels need Triton, and {error}",)
+    notices: list[str] = []
+    for name, load in (("flash-attn-4", _flash_4), ("flash-attn", _flash_2)):
+        if wanted in ("auto", name):
+            try:
+                return load(triton, dtype, head_dim, block_size), tuple(notices)
+            except _UnusableError as error:
+                if wanted == name:
+                    raise StartError(f"attention is {name}, but {error}") from error
+                if not isinstance(error, _MissingError):
+                    notices.append(f"not using {name}: {error}")
+    return triton, tuple(notices)
+
+
+def _triton(head_dim: int) -> Attention:
+    _require(card.is_ampere_or_newer(), "it needs a card of compute capability 8.0 or more")
+    _require(head_dim <= 256, f"its attention takes a head_dim of at most 256, not {head_dim}")
+    runtime = _import("triton", extra="cuda").runtime
+    try:
+        runtime.driver.active.get_current_target()  # builds Triton's launcher
+    except Exception as error:  # from the compiler, the linker or the driver
+        raise _UnusableError(f"it cannot start (it needs a C compiler and Python's headers): {error}") from error
+    from .paged import attend
+
+    return Attention("triton", attend, attend)
+
+
+def _flash_2(triton: Attention, dtype: str, head_dim: int, block_size: int | None) -> Attention:
+    flash = _import("flash_attn", extra="flash-attn")
+    _require_shape(dtype, head_dim, max_head_dim=256)
+    _require(
+        (block_size or 0) % _FLASH_BLOCK_SIZE == 0,
+        f"it needs a kv.block_size of auto or a multiple of {_FLASH_BLOCK_SIZE}, not {block_size}",
+    )
+
+    def singles(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: int | None) -> Tensor:
+        out: Tensor = flash.flash_attn_with_kvcache(
+            *(queries[:, None], keys, values),
+            cache_seqlens=rows.lengths,
+            block_table=rows.tables,
+            causal=True,
+            window_size=(window - 1, 0) if window else (-1, -1),
+        )
+        return out[:, 0]
+
+    def chunks(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: int | None) -> Tensor:
+        out: Tensor = flash.flash_attn_varlen_func(
+            *(queries, keys, values),
+            cu_seqlens_q=rows.starts,
+            cu_seqlens_k=rows.length_sums,
+            max_seqlen_q=rows.most_tokens,
+            max_seqlen_k=rows.tables.shape[1] * keys.shape[1],
+            block_table=rows.tables,
+            causal=True,
+            window_size=(window - 1, 0) if window else (-1, -1),
+        )
+        return out
+
+    return Attention("flash-attn", singles, chunks, block_size=_FLASH_BLOCK_SIZE)
+
+
+def _flash_4(triton: Attention, dtype: str, head_dim: int, block_size: int | None) -> Attention:
+    flash = _import("flash_attn.cute", extra="flash-attn-4")
+    _require_shape(dtype, head_dim, max_head_dim=128)
+
+    def chunks(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: int | None) -> Tensor:
+        out: Tensor = flash.flash_attn_varlen_func(  # with no hints of length, for which it would compile anew
+            *(queries, keys, values),
+            cu_seqlens_q=rows.starts,
+            seqused_k=rows.lengths,
+            page_table=rows.tables,
+            causal=True,
+            window_size=(window - 1, 0) if window else (None, None),
+        )[0]
+        return out
+
+    # It splits keys only on Blackwell. Elsewhere a small batch would decode on a few of the card's multiprocessors.
+    return Attention("flash-attn-4", triton.singles, chunks, reads_past_end=True)
+
+
+def _import(module: str, extra: str) -> ModuleType:
+    try:
+        if module.startswith("flash_attn"):  # both versions install this folder, so ask for the package by name
+            importlib.metadata.version(extra)
+        return importlib.import_module(module)
+    except Exception as error:  # a build for another torch or CUDA fails in many ways
+        if isinstance(error, ModuleNotFoundError) and error.name in (module, extra):
+            raise _MissingError(extra) from None
+        raise _UnusableError(f"it is installed and cannot be imported: {error}") from error
+
+
+def _require_shape(dtype: str, head_dim: int, max_head_dim: int) -> None:
+    _require(dtype != "float32", "it needs dtype bfloat16 or float16")
+    _require(
+        head_dim % 8 == 0 and head_dim <= max_head_dim,
+        f"it needs a head_dim that is a multiple of 8 and at most {max_head_dim}, not {head_dim}",
+    )
+
+
+def _require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise _UnusableError(reason)

@@ -1,0 +1,72 @@
+"""Every call that the engine makes into torch's CUDA side. All work is queued on the current stream, in order."""
+
+import gc
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, cuda
+
+DEVICE = "cuda"
+_UNSEEN_BYTES = 1 << 30  # what a profiling step cannot show: the CUDA context, the graphs and the links' buffers
+
+
+def is_ampere_or_newer() -> bool:
+    return cuda.get_device_capability()[0] >= 8
+
+
+def num_multiprocessors() -> int:
+    return int(cuda.get_device_properties(cuda.current_device()).multi_processor_count)
+
+
+def upload(array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+    """Queue a copy to the device, without waiting for the steps ahead of it.
+
+    The pinned buffer comes from torch's cache, which hands it out again only after the copy has run. One buffer of
+    our own would be overwritten by the next step's inputs while this copy still waited for its turn.
+    """
+    pinned = torch.from_numpy(array).pin_memory()
+    return (torch.empty_like(pinned, device=DEVICE) if into is None else into).copy_(pinned, non_blocking=True)
+
+
+def mark() -> Callable[[], None]:
+    """A function that waits for the work queued so far, and for nothing queued later."""
+    wait: Callable[[], None] = cuda.current_stream().record_event().synchronize
+    return wait
+
+
+def capture(functions: Iterable[Callable[[], Tensor]]) -> list[tuple[Callable[[], None], Tensor]]:
+    """Record each function as a graph, and return how to replay it and where its result then is.
+
+    The graphs share their memory, so the largest should come first, and any replay may overwrite every result.
+    """
+    gc.collect()  # freeing an old graph in the middle of a capture would ruin it
+    stream, memory = cuda.Stream(), cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
+    captured: list[tuple[Callable[[], None], Tensor]] = []
+    for function in functions:
+        stream.wait_stream(cuda.current_stream())
+        with cuda.stream(stream):
+            function()  # kernels cannot be compiled or loaded during a capture
+        graph = cuda.CUDAGraph()
+        # In the default mode, a CUDA call on any other thread would fail, and end the capture too.
+        with cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
+            result = function()
+        captured.append((graph.replay, result))
+    return captured
+
+
+def spare_bytes(largest_step: Callable[[], None], share: float) -> int:
+    """What is left for KV of this process's `share` of the card, beside what it holds and what the step needs.
+
+    Only this process's own memory is counted against its share, so workers that load at the same moment get equal
+    pools in any order. Free memory is the limit only when some other program is on the card.
+    """
+    cuda.empty_cache()
+    cuda.reset_peak_memory_stats()
+    largest_step()
+    cuda.synchronize()
+    peak = cuda.max_memory_reserved()
+    cuda.empty_cache()
+    free, total = cuda.mem_get_info()
+    return min(int(total * share), free + cuda.memory_reserved()) - peak - _UNSEEN_BYTES

@@ -1,0 +1,78 @@
+"""A batch on the device. All its arrays travel in one buffer, whose layout depends only on the batch's shape.
+
+The rows are attended to in two groups, as they want different tiles:
+
+    tokens   | singles: the leading rows of one token | chunks: all the other rows |
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from ...batch import Batch, Indices
+from . import card
+
+_NOWHERE = -1  # the block of a padding token
+_ALIGNMENT = 4  # in int32s: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One group, which may be empty. The tensors are int32."""
+
+    tokens: slice  # its place in the batch
+    most_tokens: int  # in any one row
+    starts: Tensor  # [rows + 1]: each row's first token, counted within the group
+    lengths: Tensor  # [rows]: the context, new tokens included
+    length_sums: Tensor  # [rows + 1]
+    tables: Tensor  # [rows, blocks]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    buffer: Tensor  # every other tensor is a view of it
+    token_ids: Tensor
+    positions: Tensor
+    blocks: Tensor  # where each token's KV goes; negative for nowhere
+    outputs: Tensor
+    singles: Rows
+    chunks: Rows
+
+
+def count_singles(batch: Batch) -> int:
+    return int(np.count_nonzero(batch.row_starts == np.arange(len(batch.row_starts)))) - 1
+
+
+def stage(batch: Batch, block_size: int, num_padding: int = 0, into: Tensor | None = None) -> Inputs:
+    """Queue the upload of a batch, of which the last `num_padding` tokens are to write no KV."""
+    counts = np.diff(batch.row_starts)
+    lengths = batch.positions[batch.row_starts[1:] - 1] + 1
+    blocks = batch.tables[np.repeat(np.arange(len(counts)), counts), batch.positions // block_size]
+    blocks[len(blocks) - num_padding :] = _NOWHERE
+    arrays = [batch.token_ids, batch.positions, blocks, batch.outputs]
+    split = count_singles(batch)
+    for rows in (slice(split), slice(split, None)):
+        arrays += [_sums(counts[rows]), lengths[rows], _sums(lengths[rows]), batch.tables[rows]]
+    buffer, views = _upload(arrays, into)
+    token_ids, positions, places, outputs = views[:4]
+    if (carried := batch.carried) is not None:
+        targets, sources = card.upload(np.array([carried.targets, carried.sources], np.int64))
+        token_ids[targets] = carried.drawn[sources].int()
+    singles = Rows(slice(split), 1, *views[4:8])
+    chunks = Rows(slice(split, None), int(counts.max()), *views[8:])
+    return Inputs(buffer, token_ids, positions, places, outputs, singles, chunks)
+
+
+def _sums(counts: Indices) -> Indices:
+    return np.concatenate([[0], counts]).cumsum(dtype=np.int32)
+
+
+def _upload(arrays: list[Indices], into: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+    *starts, size = accumulate((array.size + -array.size % _ALIGNMENT for array in arrays), initial=0)
+    packed = np.zeros(size, np.int32)
+    for start, array in zip(starts, arrays, strict=True):
+        packed[start : start + array.size] = array.ravel()
+    buffer = card.upload(packed, into)
+    return buffer, [buffer[at : at + array.size].view(array.shape) for at, array in zip(starts, arrays, strict=True)]

@@ -1,0 +1,149 @@
+"""Paged attention in Triton, for any block size, grouping of heads and window. One kernel serves prefill and decode.
+
+A program takes one KV head of one row, and a tile of the (token, query head) pairs that read it, so a group of heads
+loads its keys once. It loads only slots that one of those pairs may see: the others may hold anything, NaN included.
+When that makes too few programs to fill the card, each tile's keys are split among several, and a second kernel merges
+their results. The kernel is compiled twice for a model, with a small tile and a large one, and never for a length.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import card
+from .inputs import Rows
+
+_MAX_SPLITS = 64
+_MIN_SPLIT_KEYS = 128
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+_NO_WINDOW = 1 << 30
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: int | None) -> Tensor:
+    num_tokens, num_heads, head_dim = queries.shape
+    _, block_size, num_kv_heads, _ = keys.shape
+    num_rows, width = rows.tables.shape
+    group, padded_dim = num_heads // num_kv_heads, max(16, triton.next_power_of_2(head_dim))
+    # The tiles fit the 99 KiB of shared memory that the smallest cards since Ampere have.
+    key_tile = min(128 // keys.itemsize, 16384 // (padded_dim * keys.itemsize))
+    pair_tile = 16 if rows.most_tokens == 1 else 2 * key_tile
+    num_busy = num_kv_heads * max(num_rows, num_tokens * group // pair_tile)
+    window = min(window or _NO_WINDOW, _NO_WINDOW)
+    num_splits = min(
+        triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * card.num_multiprocessors(), num_busy),
+        triton.cdiv(min(width * block_size, window), _MIN_SPLIT_KEYS),
+        _MAX_SPLITS,
+    )
+    out = torch.empty_like(queries)
+    num_parts = num_tokens * num_heads * num_splits if num_splits > 1 else 1
+    parts = queries.new_empty(num_parts, head_dim, dtype=torch.float32)
+    log_weights = queries.new_empty(num_parts, dtype=torch.float32)
+    _attend[triton.cdiv(rows.most_tokens * group, pair_tile) * num_splits, num_kv_heads, num_rows](
+        *(queries, keys, values, keys.stride(0), rows.starts, rows.lengths, rows.tables, width, window),
+        *(out, parts, log_weights, num_splits),
+        SCALE=math.log2(math.e) / math.sqrt(head_dim),
+        BLOCK_SIZE=block_size,
+        KV_HEADS=num_kv_heads,
+        GROUP=group,
+        DIM=head_dim,
+        PADDED_DIM=padded_dim,
+        PAIR_TILE=pair_tile,
+        KEY_TILE=key_tile,
+        num_warps=8 if pair_tile * padded_dim >= 16384 else 4,
+        # The loads from the table take half of the stages, so it takes 5 to have two tiles of keys in flight.
+        num_stages=5 if keys.itemsize == 2 and padded_dim <= 128 else 3,
+    )
+    if num_splits > 1:
+        _merge[(num_tokens * num_heads,)](
+            parts, log_weights, num_splits, out, DIM=head_dim, PADDED_DIM=padded_dim, MAX_SPLITS=_MAX_SPLITS
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["width", "window", "num_splits"])
+def _attend(
+    queries,
+    keys,
+    values,
+    block_stride,
+    starts,
+    lengths,
+    tables,
+    width,
+    window,
+    out,
+    parts,
+    log_weights,
+    num_splits,
+    SCALE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PAIR_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+):
+    first_pair, split = tl.program_id(0) // num_splits * PAIR_TILE, tl.program_id(0) % num_splits
+    kv_head, row = tl.program_id(1), tl.program_id(2)
+    first_token = tl.load(starts + row)
+    num_tokens = tl.load(starts + row + 1) - first_token
+    if first_pair >= num_tokens * GROUP:
+        return
+    length = tl.load(lengths + row)
+    pairs, dims = first_pair + tl.arange(0, PAIR_TILE), tl.arange(0, PADDED_DIM)[None, :]
+    positions = length - num_tokens + pairs // GROUP
+    heads = ((first_token + pairs // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP  # of all tokens
+    is_pair = positions < length
+    real = is_pair[:, None] & (dims < DIM)
+    query = tl.load(queries + heads[:, None] * DIM + dims, real, 0.0)
+
+    # The keys that the tile sees, and this program's share of them.
+    begin = tl.maximum(length - num_tokens + first_pair // GROUP + 1 - window, 0)
+    end = tl.minimum(length - num_tokens + (first_pair + PAIR_TILE - 1) // GROUP + 1, length)
+    share = tl.cdiv(end - begin, num_splits * KEY_TILE) * KEY_TILE
+    begin += split * share
+    end = tl.minimum(begin + share, end)
+
+    # A running softmax in base 2. The peak starts finite, so that a pair which sees no key here gives 0 and not NaN.
+    peak = tl.full([PAIR_TILE], -1e30, tl.float32)
+    total = tl.full([PAIR_TILE], 0, tl.float32)
+    mixed = tl.full([PAIR_TILE, PADDED_DIM], 0, tl.float32)
+    for first_key in range(begin, end, KEY_TILE):
+        seen = first_key + tl.arange(0, KEY_TILE)
+        blocks = tl.load(tables + row * width + seen // BLOCK_SIZE, seen < end, 0).to(tl.int64)
+        slots = blocks * block_stride + (seen % BLOCK_SIZE * KV_HEADS + kv_head) * DIM
+        offsets, written = slots[:, None] + dims, (seen < end)[:, None] & (dims < DIM)
+        scores = tl.dot(query, tl.trans(tl.load(keys + offsets, written, 0.0)), input_precision="ieee")
+        distance = positions[:, None] - seen[None, :]
+        # A share is whole tiles, so a key past `end` is also past every real pair's position.
+        scores = tl.where((distance >= 0) & (distance < window), scores * SCALE, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        value = tl.load(values + offsets, written, 0.0)
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
+        total = total * fade + tl.sum(weights, 1)
+        peak = new_peak
+
+    total = tl.where(total == 0, 1.0, total)
+    mixed /= total[:, None]
+    if num_splits == 1:
+        tl.store(out + heads[:, None] * DIM + dims, mixed, real)
+    else:
+        part = heads * num_splits + split
+        tl.store(parts + part[:, None] * DIM + dims, mixed, real)
+        tl.store(log_weights + part, peak + tl.log2(total), is_pair)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge(parts, log_weights, num_splits, out, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr):
+    head = tl.program_id(0).to(tl.int64)
+    splits, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
+    part, is_split = head * num_splits + splits, splits < num_splits
+    logs = tl.load(log_weights + part, is_split, float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    mixed = tl.load(parts + part[:, None] * DIM + dims[None, :], is_split[:, None] & (dims < DIM)[None, :], 0.0)
+    tl.store(out + head * DIM + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
