@@ -207,9 +207,9 @@ class CpuBackend:
 
     def _by_panel(self, rows: Tensor, gated: bool) -> Tensor:
         """[outputs, ...] as [panels, 2 * lanes, ...]. A gated panel has gates first, then the matching ups."""
-        if gated:
-            return torch.cat([_pad(half, 0, self._lanes).unflatten(0, (-1, self._lanes)) for half in rows.chunk(2)], 1)
-        return _pad(rows, 0, 2 * self._lanes).unflatten(0, (-1, 2 * self._lanes))
+        parts, width = (rows.chunk(2), self._lanes) if gated else ((rows,), 2 * self._lanes)
+        panels = [_pad(part, 0, width).view(-1, width, *rows.shape[1:]) for part in parts]
+        return torch.cat(panels, dim=1) if gated else panels[0]
 
     def _slot(self, name: str, width: int, kept: bool = False) -> Slot:
         if (key := f"{name} {width}") not in self._buffers:
