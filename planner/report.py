@@ -40,6 +40,7 @@ def check_plot(path: Path) -> None:
 def plot(series: Mapping[str, Sequence[Summary]], slo: Slo, path: Path) -> None:
     """Latencies, the good share and throughput against load, with a colour for each named series."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogFormatter
 
     sheet = Figure(figsize=(10, 6.5), layout="constrained")
     first, gap, good, output = panels = list(sheet.subplots(2, 2, sharex=True).flat)
@@ -54,8 +55,9 @@ def plot(series: Mapping[str, Sequence[Summary]], slo: Slo, path: Path) -> None:
         output.plot(rates, [run.output_tokens_per_s for run in runs], "o-", label=name.replace("$", r"\$"), **style)
     for panel, limit in ((first, slo.ttft_ms), (gap, slo.gap_ms), (good, 100 * GOOD_SHARE)):
         panel.axhline(limit, color="0.4", linewidth=1, label="limit")
-    first.set(title="Time to first token (ms)", yscale="log")
-    gap.set(title="Gap between tokens (ms)", yscale="log")
+    for panel, title in ((first, "Time to first token (ms)"), (gap, "Gap between tokens (ms)")):
+        panel.set(title=title, yscale="log")
+        panel.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter(minor_thresholds=(2, 0.5)))
     good.set(title="Requests within both limits (%)", xlabel="requests/s", ylim=(-3, 103))
     output.set(title="Output tokens/s", xlabel="requests/s", ylim=(0, 1.1 * output.get_ylim()[1]))
     for panel in panels:
