@@ -6,7 +6,7 @@ SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine -name '*.
 .PHONY: demo test test-gpu lint
 
 demo: $(VENV)/.installed
-	@$(BIN)/kvbaton generate --config configs/local.yaml "Explain in three sentences why the sky is blue."
+	@$(BIN)/kvbaton generate --config configs/demo.yaml "Explain in three sentences why the sky is blue."
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from ..decode.speculator import Speculator, load_guesser
 from ..engine.config import Config
 from ..engine.errors import StartError
 from ..engine.load import load_runner
@@ -49,6 +50,8 @@ class Rank:
             size, timeout_s = config.tensor_parallel, config.timeouts.step_s
             group = join_group(invitation.group, self._rank, size, self._host, placement.device, timeout_s)
             placement = replace(placement, group=group)
+        # The draft model goes first, as a GPU's pool takes whatever memory is left.
+        self._guesser = load_guesser(checkpoint, config, placement) if self._rank == 0 else None
         memory = PoolMemory(placement.device)
         self._runner = load_runner(checkpoint, config, placement, memory.allocate)
         self._open_links = partial(
@@ -69,7 +72,8 @@ class Rank:
             with self._listener:
                 followers = gather(self._listener, self._invitation.leader.secret, self._config.tensor_parallel - 1)
         leader = Leader(self._runner, followers)
-        self._driver = Driver(worker_id, leader, self._checkpoint.spec.max_positions)
+        runner = Speculator(leader, self._guesser, self._config.speculation.tokens) if self._guesser else leader
+        self._driver = Driver(worker_id, runner, self._checkpoint.spec.max_positions)
         leader.open_links(self._open_links, self._driver.transfer_ended, on_loss=self.stop)
         try:
             self._driver.run(leader, router)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import assert_never
 
+from ..engine.budget import step_limit_ms
 from ..engine.config import Config
 from ..engine.cost import StepCost
 from ..engine.errors import OverloadedError, RequestError, UnavailableError
@@ -22,7 +23,7 @@ from ..transfer.broker import Broker
 from ..transfer.messages import Message, Moved, Pinned, Want, WorkerId
 from . import messages as m
 from .life import Life, RequestId, Route, Stage
-from .members import Member, assign_roles
+from .members import Member, Role, assign_roles
 from .routing import Prices, pick_route
 from .vitals import TICK_S
 
@@ -168,7 +169,7 @@ class Router:
                     self._begin(life, Route(member, member, 0))
             elif life.num_attempts and num_replays >= _MAX_REPLAYS_PER_WORKER * len(members):
                 continue
-            elif route := pick_route(life, members, self._prices):
+            elif route := pick_route(life, members, self._prices, self.config.local_prefill == "auto"):
                 num_replays += life.num_attempts > 0
                 self._begin(life, route)
             else:
@@ -210,6 +211,7 @@ class Router:
         assert config.workers
         self.config = config
         assign_roles(list(self.members.values()), config.ratio, config.workers)
+        self._ping()
 
     def join(self, hello: m.Hello) -> bool:
         """Make the worker a member, unless it has been dismissed or cannot exchange blocks with the others."""
@@ -220,7 +222,6 @@ class Router:
         self.members[hello.worker_id] = Member(hello, self.config.timeouts)
         self._broker.join(hello.worker_id, hello.endpoint)
         self._info = min((member.info for member in self.members.values()), key=lambda info: info.num_blocks)
-        self._send(hello.worker_id, m.Ping(self.config.slo.ttft_ms, self.config.slo.gap_ms))
         self._reprice()
         self.reconfigure(self.config)
         return True
@@ -233,19 +234,24 @@ class Router:
     def tick(self, now_ms: float) -> None:
         """Call every `TICK_S`."""
         for member in list(self.members.values()):
-            self._send(member.id, m.Ping(self.config.slo.ttft_ms, self.config.slo.gap_ms))
             if reason := member.vitals.tick():
                 self.lose(member.id, reason, now_ms)
         self._reprice()
+        self._ping()
         self._deserted_s = 0.0 if self.members else self._deserted_s + TICK_S
         if self._deserted_s > _MAX_DESERTED_S:
             for life in list(self._queue):
                 self._fail(life, f"no worker has been available for {_MAX_DESERTED_S} s")
 
+    def _ping(self) -> None:
+        for member in self.members.values():
+            self._send(member.id, m.Ping(self.config.slo.ttft_ms, self.config.slo.gap_ms, member.role is Role.DECODE))
+
     def _reprice(self) -> None:
         # One price list for all: a worker that once looked slow would otherwise get no work to correct that with.
         if self.members:
-            self._prices = Prices(StepCost.mean(m.cost for m in self.members.values()), self._broker.block_ms)
+            cost = StepCost.mean(member.cost for member in self.members.values())
+            self._prices = Prices(cost, step_limit_ms(cost, self.config.slo, decoding=True), self._broker.block_ms)
 
     def _dismiss(self, member: Member, reason: str, now_ms: float) -> None:
         self.notes.append(f"worker {member.id} is out: {reason}")
@@ -316,7 +322,7 @@ class Router:
         if event.error is not None:
             self.totals.failed_transfers += 1
             self.notes.append(f"a transfer failed at worker {member.id}: {event.error}")
-        if landed := self._broker.moved(member.id, event, now_ms):
+        if landed := self._broker.moved(event, now_ms):
             sequence_id, num_blocks = landed
             self.totals.blocks_moved += num_blocks
             if life := self._attempts.get(sequence_id):

@@ -1,13 +1,14 @@
 """A worker's decisions: it takes the router's commands, plans steps and absorbs their results.
 
-It can do both kinds of work and does not know its role. It has no clock, thread or I/O: `driver.py` runs it on a real
-model, and the simulation on a fake one. Commands may arrive between a `plan` and its `absorb`.
+It can do both kinds of work: a role is only what the router sends it. It has no clock, thread or I/O:
+`driver.py` runs it on a real model, and the simulation on a fake one. Commands may arrive in mid-step.
 """
 
 from collections import deque
 from typing import assert_never
 
 from ..decode.scheduler import DecodeScheduler
+from ..decode.speculation import Speculation, as_run
 from ..engine.budget import Budget
 from ..engine.config import Slo
 from ..engine.cost import CostFit
@@ -31,12 +32,14 @@ class Worker:
         self._info = info
         self._fit = fit
         self._slo = Slo()
+        self._takes_handoffs = False
         self._pool = BlockPool(info.num_blocks)
         self._tables = BlockTables(self._pool, info.block_size, info.max_batch)
         self._ends = FetchEnds(self._pool)
         self._receiver = Receiver(id, self._tables, self._ends)
         self._prefill = PrefillScheduler(self._tables)
         self._decode = DecodeScheduler(self._tables, self._receiver)
+        self._speculation = Speculation(self._tables, info)
         self._sequences: dict[SequenceId, Sequence] = {}
         self._promises: dict[SequenceId, list[BlockKey]] = {}
         self._launched: deque[tuple[StepPlan, list[Sequence]]] = deque()
@@ -53,8 +56,8 @@ class Worker:
             len(self._launched) == self._info.depth or not self._decode.can_plan_ahead(self._prefill.starved)
         ):
             return None
-        decoding = bool(self._decode.running or len(self._receiver))
-        budget = Budget(self._fit.cost, self._slo, self._info.chunk_tokens, decoding)
+        decoding = self._takes_handoffs or bool(self._decode.running or len(self._receiver))
+        budget = Budget(self._fit.cost, self._slo, self._info.chunk_tokens, decoding, self._decode.has_newcomer)
         chosen, preempted = self._decode.plan(budget, self._prefill.starved)
         for sequence in preempted:
             self._num_preemptions += 1
@@ -67,7 +70,8 @@ class Worker:
                 self._advance_handoffs()
             return self.plan() if preempted else None
         previous = {sequence: index for index, sequence in enumerate(self._launched[-1][1])} if self._launched else {}
-        rows = tuple(sequence.schedule(count, previous.get(sequence)) for sequence, count in counts.items())
+        guesses = {} if chunks else self._speculation.plan(chosen, budget, self._fit.cost)
+        rows = tuple(s.schedule(count, previous.get(s), guesses.get(s, 0)) for s, count in counts.items())
         plan, self._retired = StepPlan(rows, tuple(self._retired)), []
         self._launched.append((plan, list(counts)))
         return plan
@@ -76,13 +80,15 @@ class Worker:
         """Take in the results of the oldest launched step."""
         plan, sequences = self._launched.popleft()
         self._num_steps += 1
-        self._fit.observe(plan, elapsed_ms)
+        self._fit.observe(*as_run(plan, results, elapsed_ms))
         for sequence, row, result in zip(sequences, plan.rows, results, strict=True):
             sequence.num_in_flight -= len(row.token_ids)
-            if sequence.id in self._sequences:
-                self._absorb_row(sequence, row, result)
-            else:
+            if sequence.id not in self._sequences:
                 self._end(sequence)  # it ended while this step was writing to its blocks
+                continue
+            for outcome in self._speculation.absorb(sequence, result):
+                if sequence.id in self._sequences:
+                    self._absorb_row(sequence, row, outcome)
         self._advance_handoffs()
 
     def _absorb_row(self, sequence: Sequence, row: Row, result: RowResult) -> None:
@@ -130,7 +136,7 @@ class Worker:
             case Settle():
                 self._ends.settle(command.fetch_id, command.num_landed)
             case m.Ping():
-                self._slo, ends = command.slo, self._ends
+                self._slo, self._takes_handoffs, ends = command.slo, command.takes_handoffs, self._ends
                 pulse = m.Pulse(self._num_steps, bool(self._launched), ends.num_moved, ends.moving, self._fit.cost)
                 self._events.append(pulse)
             case m.Forget():
@@ -208,6 +214,7 @@ class Worker:
         if self._sequences.pop(sequence.id, None):
             self._prefill.remove(sequence)
             self._decode.remove(sequence)
+            self._speculation.forget(sequence)
         if not sequence.num_in_flight:
             self._tables.release(sequence)
             self._retired.append(sequence.id)

@@ -22,13 +22,20 @@ class DecodeScheduler:
         self._receiver = receiver
         self._waiting: list[Sequence] = []  # both by priority
         self.running: list[Sequence] = []
+        self._newcomers: set[Sequence] = set()  # interactive, handed over, and not yet in a step
 
     @property
     def starved(self) -> Priority | None:
         """The priority of the handoff that is waiting for room. Nothing behind it may be admitted."""
         return self._waiting[0].priority if self._waiting else None
 
+    @property
+    def has_newcomer(self) -> bool:
+        return bool(self._newcomers)
+
     def expect(self, sequence: Sequence) -> None:
+        if not sequence.priority.background:
+            self._newcomers.add(sequence)
         self._receiver.expect(sequence)
         insort(self._waiting, sequence, key=lambda queued: queued.priority)
 
@@ -45,6 +52,7 @@ class DecodeScheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self._receiver.cancel(sequence)
+        self._newcomers.discard(sequence)
         for holder in (self._waiting, self.running):
             if sequence in holder:
                 holder.remove(sequence)
@@ -72,6 +80,7 @@ class DecodeScheduler:
                 self._tables.grow(sequence)
             budget.take_token(sequence.num_scheduled)
             chosen.append(sequence)
+        self._newcomers.difference_update(chosen)
         return chosen, preempted
 
     def _must_give_way(self, rival: Priority | None) -> bool:

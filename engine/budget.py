@@ -14,13 +14,18 @@ _TTFT_SHARE = 0.25
 _MIN_CHUNK_TOKENS = 16
 
 
+def step_limit_ms(cost: StepCost, slo: Slo, decoding: bool) -> float:
+    limit_ms = slo.gap_ms * _GAP_SHARE if decoding else slo.ttft_ms * _TTFT_SHARE
+    if cost.base_ms > limit_ms * 0.75:  # out of this hardware's reach: tiny steps would only waste it
+        return cost.base_ms * 4
+    return limit_ms
+
+
 class Budget:
-    def __init__(self, cost: StepCost, slo: Slo, chunk_tokens: int, decoding: bool) -> None:
-        limit_ms = slo.gap_ms * _GAP_SHARE if decoding else slo.ttft_ms * _TTFT_SHARE
-        if cost.base_ms > limit_ms * 0.75:  # out of this hardware's reach: tiny steps would only waste it
-            limit_ms = cost.base_ms * 4
+    def __init__(self, cost: StepCost, slo: Slo, chunk_tokens: int, decoding: bool, hurried: bool) -> None:
+        """`hurried`: a stream is being handed over. It lands in mid-step, so its first gap spans two steps."""
         self._cost = cost
-        self._left_ms = limit_ms - cost.base_ms
+        self._left_ms = step_limit_ms(cost, slo, decoding) / (2 if hurried else 1) - cost.base_ms
         self._left_tokens = chunk_tokens
         self._has_chunk = False
 

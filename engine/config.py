@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from .errors import ConfigError
 
 COLOCATED = "colocated"
+NGRAM = "ngram"
 LIVE_KEYS = ("workers", "ratio", "slo")
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -82,6 +83,15 @@ class Slo(Section):
     gap_ms: Amount = 100
 
 
+class Speculation(Section):
+    draft: Place | None = None  # NGRAM, or a model
+    tokens: Annotated[Count, Field(le=32)] = 8
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if _fold(self.draft) == NGRAM else self.draft
+
+
 class Kv(Section):
     block_size: AutoCount = None
     memory: Annotated[Size | None, BeforeValidator(_auto)] = None
@@ -127,7 +137,9 @@ class Config(Section):
     max_model_len: AutoCount = None
     max_batch: AutoCount = None
     chunk_tokens: AutoCount = None
+    local_prefill: Annotated[Literal["auto", "never"], BeforeValidator(_fold)] = "auto"
     slo: Slo = Slo()
+    speculation: Speculation = Speculation()
     kv: Kv = Kv()
     server: Server = Server()
     limits: Limits = Limits()

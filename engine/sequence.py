@@ -55,19 +55,20 @@ class Sequence:
     def scores_prompt(self) -> bool:
         return self.request.score_prompt and len(self.tokens) == len(self.request.prompt)
 
-    def schedule(self, num_tokens: int, previous_row: int | None) -> Row:
+    def schedule(self, num_tokens: int, previous_row: int | None, max_guesses: int = 0) -> Row:
         """Put its next tokens in flight. `previous_row` is its place in the step before, if that is still running."""
         start = self.num_scheduled
         end = start + num_tokens
         self.num_in_flight += num_tokens
         sampling, draw = self.request.sampling, None
         if end >= len(self.tokens):
-            draw = Draw(sampling, end - len(self.request.prompt), tuple(self.tokens) if sampling.needs_history else ())
+            history = tuple(self.tokens) if sampling.needs_history or max_guesses else ()
+            draw = Draw(sampling, end - len(self.request.prompt), history)
         if start == len(self.tokens):
             return Row(self.id, start, (0,), tuple(self.blocks), draw, carried_from=previous_row)
         score_ids = tuple(self.tokens[start + 1 : end + 1]) if self.scores_prompt else ()
-        token_ids = tuple(self.tokens[start:end])
-        return Row(self.id, start, token_ids, tuple(self.blocks), draw, None, score_ids, sampling.num_logprobs or 0)
+        token_ids, num_logprobs = tuple(self.tokens[start:end]), sampling.num_logprobs or 0
+        return Row(self.id, start, token_ids, tuple(self.blocks), draw, None, score_ids, num_logprobs, max_guesses)
 
     def accept(self, result: RowResult) -> Update | None:
         """Take in a row's result, and return what the user should hear of it."""

@@ -15,7 +15,7 @@ class Draw(Struct, frozen=True):
 
     sampling: Sampling
     position: int  # how many output tokens come before this one
-    history: tuple[int, ...] = ()  # prompt then output, given only when `sampling.needs_history`
+    history: tuple[int, ...] = ()  # prompt then output, given only when `sampling.needs_history`, or to guess from
 
 
 class Row(Struct, frozen=True):
@@ -37,6 +37,8 @@ class Row(Struct, frozen=True):
     # as `token_ids`, or one shorter in the prompt's last chunk.
     score_ids: tuple[int, ...] = ()
     num_score_logprobs: int = 0
+    # Speculation: the runner may guess this many further tokens, and the table has room for them.
+    max_guesses: int = 0
 
 
 class StepPlan(Struct, frozen=True):
@@ -44,11 +46,20 @@ class StepPlan(Struct, frozen=True):
     retired: tuple[SequenceId, ...] = ()  # gone from this worker, so whatever the sampler keeps for them can go
 
 
+class Guesses(Struct, frozen=True):
+    """What came of a row's guesses."""
+
+    num_made: int
+    elapsed_ms: float  # in making them
+    results: tuple["RowResult", ...]  # the draw that follows each guess, for as long as they were right
+
+
 class RowResult(Struct, frozen=True):
     token_id: int | None = None  # None if the row had no draw, or its draw failed
     logprobs: Logprobs | None = None
     scores: tuple[Logprobs, ...] = ()  # one for each of `score_ids`
     error: str | None = None  # why the draw failed; the other rows are unaffected
+    guesses: Guesses | None = None
 
 
 class RunnerInfo(Struct, frozen=True):
@@ -61,6 +72,7 @@ class RunnerInfo(Struct, frozen=True):
     max_batch: int  # the most rows in a plan
     chunk_tokens: int  # the most prefill tokens in a plan; rows that decode come on top
     depth: int = 1  # how many plans may be launched and not yet collected
+    max_guesses: int = 0  # in one row; above 0 only with a depth of 1
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
 
 

@@ -45,6 +45,13 @@ class BlockTables:
     def grow(self, sequence: Sequence) -> None:
         sequence.blocks += self.pool.acquire((), 1)
 
+    def make_room(self, sequence: Sequence, num_tokens: int) -> int:
+        """Grow it towards that many more tokens, using only blocks that nobody may need. Returns how many fit."""
+        end = min(sequence.num_scheduled + num_tokens, sequence.num_slots_at_most)
+        while self._capacity(sequence) < end and self.pool.num_free > len(self.admitted):
+            self.grow(sequence)
+        return min(end, self._capacity(sequence)) - sequence.num_scheduled
+
     def advance(self, sequence: Sequence, num_tokens: int) -> None:
         """Count tokens whose KV has been written, and cache the blocks that they filled."""
         first = sequence.num_computed // self.block_size

@@ -3,7 +3,7 @@
 The names exported here are the public interface. Every submodule is internal, and may change in any release.
 """
 
-from .client import AsyncClient, Client, Piece, Result, Usage
+from .client import AsyncClient, AsyncJob, Client, Job, JobProgress, JobResult, Piece, Result, Usage
 from .engine.errors import (
     AuthenticationError,
     ConfigError,
@@ -20,11 +20,15 @@ from .local import Cluster
 
 __all__ = [
     "AsyncClient",
+    "AsyncJob",
     "AuthenticationError",
     "Client",
     "Cluster",
     "ConfigError",
     "ForbiddenError",
+    "Job",
+    "JobProgress",
+    "JobResult",
     "KvbatonError",
     "NotFoundError",
     "OverloadedError",

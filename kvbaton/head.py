@@ -40,6 +40,11 @@ class Head:
 
         revision = spec.checkpoint.revision if spec.checkpoint else config.revision
         checkpoint, tokenizer = open_checkpoint(config.model, revision)
+        if (draft_model := config.speculation.draft_model) and spec.checkpoint is None:
+            draft, draft_tokenizer = open_checkpoint(draft_model, None)
+            if not draft_tokenizer.get_vocab().items() <= tokenizer.get_vocab().items():
+                raise StartError(f"speculation.draft is {draft_model}, whose vocabulary is not that of {config.model}")
+            checkpoint = replace(checkpoint, draft=draft)
         self._dispatcher = Dispatcher(config, checkpoint.spec.max_positions, spec.epoch)
         app = create_app(self._dispatcher, checkpoint, tokenizer)
         add_jobs(app, checkpoint)

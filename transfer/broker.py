@@ -24,6 +24,7 @@ class _Fetch:
     num_pinned: int = 0
     channel: int | None = None
     began_ms: float = 0.0
+    num_ended: int = 0
 
     @property
     def pair(self) -> frozenset[WorkerId]:
@@ -78,15 +79,16 @@ class Broker:
             transfer = Transfer(number, fetch.channel, self._endpoints[peer], pinned.blocks, blocks)
             self._send(end, Move(pinned.fetch_id, transfer))
 
-    def moved(self, worker_id: WorkerId, moved: Moved, now_ms: float) -> tuple[SequenceId, int] | None:
+    def moved(self, moved: Moved, now_ms: float) -> tuple[SequenceId, int] | None:
         """If this completes a fetch: the sequence that it was for, and how many blocks landed."""
         if (fetch := self._fetches.get(moved.fetch_id)) is None:
             return None
+        fetch.num_ended += 1
         if moved.error is not None:
             if self._channels.get(fetch.pair) == fetch.channel:
                 del self._channels[fetch.pair]  # its sends and receives may no longer match
             self._settle(fetch, 0)
-        elif worker_id == moved.fetch_id.receiver:
+        elif fetch.num_ended == 2:
             self._recent_ms = self._recent_ms * _MEMORY + now_ms - fetch.began_ms
             self._recent_blocks = self._recent_blocks * _MEMORY + fetch.num_pinned
             self._settle(fetch, fetch.num_pinned)

@@ -31,7 +31,7 @@ def _run(options: argparse.Namespace) -> None:
             client = stack.enter_context(connect(options.url))
         else:
             print(f"starting a cluster for {options.config or options.model}", file=sys.stderr)
-            settings = {} if options.config else {"model": options.model}
+            settings = {} if options.config else {"model": options.model, "local_prefill": "never"}  # to show a handoff
             client = stack.enter_context(Cluster.start(options.config, **settings, server={"port": 0})).client
         _stream(client, options)
 

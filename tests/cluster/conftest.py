@@ -61,6 +61,7 @@ def cluster(model, tmp_path_factory):
     """Three workers, shared. A test may do what it likes to them, and `client` restores their number and roles."""
     settings = {
         "workers": 3,
+        "local_prefill": "never",
         "chunk_tokens": 32,
         "kv": {"block_size": 16, "memory": "16MiB"},
         "timeouts": {"silence_s": 3},

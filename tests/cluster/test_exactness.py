@@ -43,7 +43,12 @@ def checkpoint(model):
 
 @asynccontextmanager
 async def running(checkpoint, nodes, num_threads=1, **settings):
-    settings = {"model": "tiny", "workers": len(nodes), "kv": {"block_size": 16, "memory": "1MiB"}} | settings
+    settings = {
+        "model": "tiny",
+        "workers": len(nodes),
+        "local_prefill": "never",
+        "kv": {"block_size": 16, "memory": "1MiB"},
+    } | settings
     config, listener = Config.parse(settings), socket.create_server(("127.0.0.1", 0))
     address = Address(*listener.getsockname(), b"s" * 32)
     dispatcher = Dispatcher(config, checkpoint.spec.max_positions, 0)
@@ -88,6 +93,7 @@ def expected(checkpoint):
         ("aa", "shared_memory", {"chunk_tokens": 7}),
         ("ab", "gloo", {"chunk_tokens": 16}),
         ("abc", "gloo", {"ratio": "2:1", "max_batch": 2}),
+        ("a", None, {"speculation": {"draft": "ngram"}}),
         ("a", None, {"kv": {"block_size": 16, "memory": "72KiB"}}),
         ("aa", "shared_memory", {"kv": {"block_size": 16, "memory": "72KiB"}}),
     ],

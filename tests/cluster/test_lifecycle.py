@@ -65,7 +65,7 @@ def test_sigterm_drains(config):
 
 
 def test_sigkill_leaves_nothing(config):
-    config.write_text(config.read_text().replace("workers: 1", "workers: 2"))
+    config.write_text(config.read_text().replace("workers: 1", "workers: 2\nlocal_prefill: never"))
     with command("serve", config) as serve, Client(serve.stdout.readline().split()[-1]) as client:
         assert client.generate(tokens(1, 100), max_tokens=2, **EXACT).trace.blocks_moved
         titled(serve.note(), "ray::RankActor")[0].kill()
@@ -108,7 +108,9 @@ def test_a_crash_loop_backs_off_and_a_stable_run_forgives_it():
 def test_tensor_parallel_matches_one_rank_and_a_dead_rank_replaces_its_worker(client, model, capfd):
     settings = EXACT | {"max_tokens": 4, "logprobs": 1}
     expected = client.generate(tokens(7, 100), **settings)
-    with Cluster.start(model=model, device="cpu", tensor_parallel=2, ratio="1:1", kv={"block_size": 16}) as cluster:
+    with Cluster.start(
+        model=model, device="cpu", tensor_parallel=2, local_prefill="never", kv={"block_size": 16}
+    ) as cluster:
         result = cluster.client.generate(tokens(7, 100), **settings)
         assert (result.token_ids, result.trace.blocks_moved) == (expected.token_ids, 7)
         assert result.logprobs["token_logprobs"] == pytest.approx(expected.logprobs["token_logprobs"], abs=0.05)

@@ -6,8 +6,9 @@ read through the block table.
 
 from collections import deque
 
+from kvbaton.decode.speculation import verify, with_guesses
 from kvbaton.engine.cost import CostFit
-from kvbaton.engine.request import Logprobs
+from kvbaton.engine.request import Logprobs, Request
 from kvbaton.engine.step import Row, RowResult, StepPlan
 from kvbaton.transfer.link import LinkKind, link_between
 
@@ -35,7 +36,7 @@ def reference(request):
 
 
 def step_ms(plan):
-    return 5 + sum(0.5 + len(row.token_ids) * (1 + row.start / 200) for row in plan.rows)
+    return 5 + sum(0.5 + (len(row.token_ids) + row.max_guesses) * (1 + row.start / 200) for row in plan.rows)
 
 
 def cost_fit():
@@ -49,20 +50,30 @@ class FakeModel:
         self.info = info
         self.memory = [[GARBAGE] * info.block_size for _ in range(info.num_blocks)]
         self.num_tokens_run = 0
+        self.num_unguessable = 10  # guesses of the tokens below this are wrong
         self._last = []
 
     def written_blocks(self, plan):
         size = self.info.block_size
-        ranges = ((row, range(row.start, row.start + len(row.token_ids))) for row in plan.rows)
+        ranges = ((row, range(row.start, row.start + len(row.token_ids) + row.max_guesses)) for row in plan.rows)
         return [block for row, positions in ranges for block in {row.blocks[p // size] for p in positions}]
 
     def run(self, plan):
-        assert 0 < len(plan.rows) <= self.info.max_batch
+        guesses = [self._guess(row) for row in plan.rows]
+        assert 0 < len(plan.rows) + sum(map(len, guesses)) <= self.info.max_batch
         assert sum(len(row.token_ids) for row in plan.rows if len(row.token_ids) > 1) <= self.info.chunk_tokens
         written = self.written_blocks(plan)
         assert len(written) == len(set(written)), "two rows write to one block"
-        self._last = [self._run_row(row) for row in plan.rows]
+        self._last = verify(guesses, [self._run_row(row) for row in with_guesses(plan, guesses).rows], 0.1)
         return self._last
+
+    def _guess(self, row):
+        if not row.max_guesses:
+            return []
+        draw, history = row.draw, row.draw.history
+        num_prompt = len(history) - draw.position
+        right = reference(Request(history[:num_prompt], draw.position + row.max_guesses, draw.sampling))
+        return [token if token >= self.num_unguessable else token + 1 for token in right[draw.position :]]
 
     def _run_row(self, row):
         size = self.info.block_size

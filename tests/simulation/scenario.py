@@ -21,8 +21,7 @@ def run(seed):
         "block_size": rng.choice([1, 2, 4, 4, 8]),
         "max_batch": rng.choice([1, 3, 32, 32]),
         "chunk_tokens": rng.choice([1, 3, 4, 5, 16, 64]),
-        "depth": rng.choice([1, 2]),
-    }
+    } | rng.choice([{"depth": 1}, {"depth": 2}, {"max_guesses": 4}])
     world = World(
         seed,
         num_nodes=rng.choice([1, 2, 99]),
@@ -31,6 +30,7 @@ def run(seed):
         info=info,
         workers=rng.choice([1, 2, 2, 3, 3, 4]),
         ratio=rng.choice(RATIOS),
+        local_prefill=rng.choice(["auto", "never", "never"]),
     )
     capacity = min(info["num_blocks"] * info["block_size"], 120)
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(capacity)] for _ in range(3)]

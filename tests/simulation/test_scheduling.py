@@ -209,3 +209,33 @@ def test_a_leaving_worker_hands_on_its_kv():
     world.drain()
     assert world.router.totals.replays > 0
     assert sum(tokens_run(world)) < 4 * 300 + 4 * 10  # no prompt was computed twice
+
+
+def test_a_short_or_cached_prompt_stays_on_its_decode_worker_and_a_long_one_does_not():
+    world = World(info=ROOMY, local_prefill="auto")
+    calls = []
+    for tokens in (prompt(1, 400), prompt(2, 10), prompt(1, 410)):
+        calls.append(world.submit(tokens))
+        world.drain()
+    assert [call.trace.link for call in calls] == ["shared_memory", None, None]
+    assert len({call.trace.decode_worker for call in calls}) == 1 and calls[2].trace.cached_tokens == 400
+
+
+def test_a_decode_worker_helps_with_a_backlog_and_keeps_the_gap():
+    def first_tokens_ms(local_prefill):
+        world = World(info=ROOMY, local_prefill=local_prefill)
+        calls = [world.submit(prompt(tag, 200), 10) for tag in range(10)]
+        world.drain()
+        assert max(map(longest_gap_ms, calls)) < 100
+        return max(call.times_ms[0] - call.sent_ms for call in calls)
+
+    assert first_tokens_ms("auto") < 0.75 * first_tokens_ms("never")
+
+
+@pytest.mark.parametrize(("num_unguessable", "most_steps", "most_tokens"), [(0, 70, 310), (50, 301, 345)])
+def test_speculation_saves_steps_or_backs_off(num_unguessable, most_steps, most_tokens):
+    world = World(workers=1, info=ROOMY | {"max_guesses": 4})
+    world.hosts[0].model.num_unguessable = num_unguessable
+    world.submit(prompt(1, 10), 300)
+    world.drain()
+    assert world.hosts[0].worker._num_steps <= most_steps and tokens_run(world)[0] <= most_tokens

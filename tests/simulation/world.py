@@ -152,7 +152,9 @@ class World:
         defaults = {"num_blocks": 64, "block_size": 4, "max_batch": 32, "chunk_tokens": 16}
         self.info = RunnerInfo("fake", b"fake", **defaults | (info or {}))
         timeouts = {"silence_s": 1, "step_s": 2, "transfer_s": 2}
-        self.config = Config.parse({"model": "fake", "workers": 2, "timeouts": timeouts} | settings)
+        self.config = Config.parse(
+            {"model": "fake", "workers": 2, "local_prefill": "never", "timeouts": timeouts} | settings
+        )
         self.now_ms = 0.0
         self.poison = None  # a token that kills whichever worker runs it
         self.hosts, self.calls, self.history = [], [], []

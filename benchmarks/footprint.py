@@ -1,0 +1,53 @@
+"""What a cluster costs: time from `serve` to a first token, memory, idle CPU, and the gap that a handoff leaves."""
+
+import argparse
+import random
+import statistics
+import subprocess
+import sys
+import time
+from itertools import pairwise
+
+import psutil
+
+from kvbaton import Client
+
+
+def cpu_s(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", nargs="?", default="configs/demo.yaml")
+    began_s = time.perf_counter()
+    command = [sys.executable, "-m", "kvbaton", "serve", parser.parse_args().config]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as serve:
+        try:
+            assert serve.stdout
+            client = Client(serve.stdout.readline().split()[-1])
+            stream = client.stream([{"role": "user", "content": "Why is the sky blue?"}], max_tokens=128)
+            next(stream)
+            print(f"serve to first token: {time.perf_counter() - began_s:.1f} s")
+            list(stream)
+
+            processes = [psutil.Process(serve.pid), *psutil.Process(serve.pid).children(recursive=True)]
+            rss = sum(process.memory_info().rss for process in processes)
+            print(f"memory: {rss / 1e9:.2f} GB in {len(processes)} processes, shared pages counted in each")
+            time.sleep(3)
+            before_s = cpu_s(processes)
+            time.sleep(10)
+            print(f"idle: {(cpu_s(processes) - before_s) / 10:.1%} of a core")
+
+            for _ in range(3):
+                prompt = [random.randrange(1000, 30000) for _ in range(4096)]
+                times_s = [time.perf_counter() for _ in client.stream(prompt, max_tokens=16, ignore_eos=True)]
+                first, *later = (1000 * (b - a) for a, b in pairwise(times_s))
+                steps = first / statistics.median(later)
+                print(f"after 4,096 tokens, first token to second: {first:.0f} ms, or {steps:.2f} decode steps")
+        finally:
+            serve.terminate()
+
+
+if __name__ == "__main__":
+    main()
