@@ -162,7 +162,7 @@ def _counts(progress: JobProgress) -> str:
 
 @contextmanager
 def _reading(name: str) -> Iterator[TextIO]:
-    codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTE, error.end))  # type: ignore[attr-defined]
+    codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTE, error.end))
     with _explained("read", name):
         file = sys.stdin.buffer if name == _STANDARD else Path(name).open("rb")  # noqa: SIM115 (closed with `text`)
     with decode(file) as text:

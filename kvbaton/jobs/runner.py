@@ -23,6 +23,7 @@ POLL_S = 1.0  # for what sends no signal: free space, another cluster's claim, o
 _GATHER_S = 0.02  # between commits, so that each takes many results
 _NOT_READY_S = 0.2
 _MAX_JOBS = 64  # running at once; later ones wait their turn
+_PREPARED_AT_ONCE = 8  # one at a time cannot fill the window, and many would take the threads of interactive requests
 _BATCHES_IN_FLIGHT = 2  # for each worker: the one that it is running, and one to refill it from
 
 
@@ -164,33 +165,33 @@ class _Pass:
         return running
 
     async def _feed(self) -> None:
-        """Items are prepared one at a time, which keeps their order and leaves the threads to interactive requests."""
+        """Items are prepared a few at a time, and then started in their order."""
         runner, rank, room = self._runner, b"", 0
         runner.feeding.add(self)
         try:
             while items := await runner.store.queued(self._job.id, rank):
                 rank = items[-1].rank
-                for item in items:
+                while items:
                     while room <= 0 and (room := runner.share() - sum(self._in_flight.values())) <= 0:
                         self._room.clear()
                         await self._room.wait()
-                    room -= await self._start(item)
+                    group = items[: min(room, _PREPARED_AT_ONCE)]
+                    del items[: len(group)]
+                    plans = await asyncio.gather(*map(self._prepare, group), return_exceptions=True)
+                    room -= sum(map(self._start, group, plans))
         finally:
             runner.feeding.discard(self)
             self.news.set()
 
-    async def _start(self, item: Item) -> int:
-        """Returns the number of requests that it takes."""
-        self._in_flight[item.position] = 1
-        try:
-            plan = await self._prepare(item)
-        except Exception as error:
-            self._fail(item, error)
-            return 1
-        self._in_flight[item.position] = len(plan.requests)
-        self._tasks.add(task := asyncio.create_task(self._answer(item, plan)))
-        task.add_done_callback(self._tasks.discard)
-        return len(plan.requests)
+    def _start(self, item: Item, plan: Plan | BaseException) -> int:
+        """Returns the number of requests that it counts for."""
+        self._in_flight[item.position] = len(plan.requests) if isinstance(plan, Plan) else 1
+        if isinstance(plan, Plan):
+            self._tasks.add(task := asyncio.create_task(self._answer(item, plan)))
+            task.add_done_callback(self._tasks.discard)
+        else:
+            self._fail(item, plan)
+        return self._in_flight[item.position]
 
     async def _prepare(self, item: Item) -> Plan:
         api, service = self._runner.api, self._runner.service
@@ -209,7 +210,7 @@ class _Pass:
                     return self._fail(item, error)
             await asyncio.sleep(_NOT_READY_S)  # the fault is the cluster's, not the item's
 
-    def _fail(self, item: Item, error: Exception) -> None:
+    def _fail(self, item: Item, error: BaseException) -> None:
         if not isinstance(error, KvbatonError):
             log.error("item %d of %s failed", item.position, self._job.id, exc_info=error)
             error = KvbatonError(f"an internal error ({type(error).__name__}): see the cluster's log")

@@ -1,0 +1,78 @@
+"""The real app with jobs, under a real uvicorn on loopback, over a cluster that follows a script."""
+
+import asyncio
+import json
+import socket
+import threading
+
+import httpx
+import uvicorn
+
+from kvbaton import Client
+from kvbaton.jobs import add_jobs
+from kvbaton.server.app import create_app
+from tests.server.harness import ScriptedService, ScriptedStream, until
+
+MAX_BATCH = 4
+WINDOW = 2 * MAX_BATCH
+
+
+class HeldStream(ScriptedStream):
+    async def __aiter__(self):
+        while self.service.allowance <= 0:
+            await asyncio.sleep(0.002)
+        self.service.allowance -= 1
+        async for updates in super().__aiter__():
+            yield updates
+
+
+class HeldService(ScriptedService):
+    """One worker, which lets `allowance` more requests through and holds the rest."""
+
+    allowance = float("inf")
+
+    def open(self, requests):
+        if self.refusals:
+            raise self.refusals.pop()
+        streams = [HeldStream(self, request) for request in requests]
+        self.streams += streams
+        return streams
+
+    def status(self):
+        return {"workers": [{"max_batch": MAX_BATCH}]}
+
+    @property
+    def in_flight(self):
+        return [stream for stream in list(self.streams) if not stream.closed]
+
+
+class Head:
+    def __init__(self, checkpoint, tokenizer, port=0, allowance=float("inf"), **settings):
+        self.tokenizer, self.service = tokenizer, HeldService(checkpoint)
+        self.service.reset(**settings)
+        self.service.allowance = allowance
+        app = create_app(self.service, checkpoint, tokenizer)
+        add_jobs(app, checkpoint)
+        listener = socket.create_server(("127.0.0.1", port))
+        self.port = listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="on"))
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self._thread.start()
+        until(lambda: self._server.started)
+        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=30, verify=False)
+        self.client = Client(self.url, retry_s=0.5)
+
+    def stop(self):
+        self.client.close()
+        self.http.close()
+        self._server.should_exit = True
+        self._thread.join()
+
+    def prompts(self):
+        """Those that reached the cluster, in order."""
+        return [self.tokenizer.decode(list(stream.request.prompt)) for stream in list(self.service.streams)]
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
