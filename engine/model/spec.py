@@ -58,3 +58,4 @@ class Checkpoint:
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, float]  # only those that generation_config.json sets
     tokenizer_json: str = field(repr=False)
+    draft: "Checkpoint | None" = None  # the model that guesses for this one
