@@ -1,6 +1,6 @@
 """Times the runner alone, with no cluster around it, beside this machine's ceilings as measured in the same run.
 
-    python benchmarks/cpu_kernels.py [MODEL] [--backends avx2 reference] [--threads N] [--transformers]
+    python benchmarks/cpu_kernels.py [MODEL] [--backends avx2 reference] [--threads N]
 
 Each figure is the best of several rounds, since a busy machine only ever adds time.
 """
@@ -25,7 +25,7 @@ from kvbaton.engine.step import Draw, Row, StepPlan
 
 GREEDY = Draw(Sampling(), 0)
 BLOCK_SIZE, CHUNK = 32, 256
-BATCH, PROMPT, OUTPUT = 32, 256, 128  # the workload that is compared with transformers
+BATCH, PROMPT, OUTPUT = 32, 256, 128
 POOL_TOKENS = BATCH * (PROMPT + OUTPUT)
 
 
@@ -89,12 +89,6 @@ def cases() -> list[Case]:
     ]
 
 
-def batch_workload() -> list[StepPlan]:
-    own = [table(index * (PROMPT + OUTPUT), PROMPT + OUTPUT) for index in range(BATCH)]
-    prefills = [plan for index, blocks in enumerate(own) for plan in prefill(PROMPT, blocks, index)]
-    return prefills + [decode(own, position) for position in range(PROMPT, PROMPT + OUTPUT - 1)]
-
-
 def needs(spec: ModelSpec, plans: list[StepPlan]) -> tuple[int, int]:
     """The FLOPs that the plans cannot do without, and the bytes of bfloat16 weights and KV that they must read."""
     queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
@@ -118,30 +112,18 @@ def play(runner: ModelRunner, plans: list[StepPlan]) -> None:
         runner.collect()
 
 
-def transformers_seconds(model: str, dtype: torch.dtype, num_threads: int) -> float:
-    from transformers import AutoModelForCausalLM
-
-    torch.set_num_threads(num_threads)
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-    prompts = torch.tensor([tokens(PROMPT, index) for index in range(BATCH)])
-    settings = {"max_new_tokens": OUTPUT, "min_new_tokens": OUTPUT, "do_sample": False}
-    return best_seconds(lambda: network.generate(prompts, attention_mask=torch.ones_like(prompts), **settings), 1)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     choices = [*vector_paths(), "reference"]
     parser.add_argument("--backends", nargs="+", choices=choices, default=choices[:1])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--transformers", action="store_true", help="also time a whole batch against its generate()")
     args = parser.parse_args()
 
     checkpoint, _ = open_checkpoint(args.model)
     spec = checkpoint.spec
     flops, bandwidth = ceilings(args.threads)
     print(f"{args.threads} threads: torch multiplies at {flops / 1e9:.0f} GFLOP/s and reads {bandwidth / 1e9:.1f} GB/s")
-    batch_seconds = {}
     for backend in args.backends:
         path = None if backend == "reference" else backend
         token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * (2 if path else 4)
@@ -156,14 +138,6 @@ def main() -> None:
                 f"{case.name:36}{seconds * 1e3:9.1f}{rate / 1e9:9.0f} ({rate / flops:4.0%})"
                 f"{traffic / 1e9:8.1f} ({traffic / bandwidth:4.0%})"
             )
-        if args.transformers:
-            batch_seconds[runner.info.backend] = best_seconds(lambda runner=runner: play(runner, batch_workload()), 1)
-    if args.transformers:
-        dtypes = (torch.bfloat16, torch.float32)
-        theirs = {f"transformers, {dtype}": transformers_seconds(args.model, dtype, args.threads) for dtype in dtypes}
-        print(f"\n{BATCH} prompts of {PROMPT} tokens, {OUTPUT} out")
-        for name, seconds in (batch_seconds | theirs).items():
-            print(f"{name:36}{BATCH * OUTPUT / seconds:9.0f} tokens/s{min(theirs.values()) / seconds:7.2f}x")
 
 
 if __name__ == "__main__":

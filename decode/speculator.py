@@ -43,7 +43,7 @@ class Speculator:
 
 
 def load_guesser(checkpoint: Checkpoint, config: Config, placement: Placement) -> Guesser | None:
-    if getattr(checkpoint, "draft", None) is None:
+    if checkpoint.draft is None:
         return guess_by_lookup if config.speculation.draft else None
     kv = Kv(block_size=config.kv.block_size, memory=_DRAFT_POOL_BYTES[placement.device])
     runner = load_runner(

@@ -58,6 +58,7 @@ def _read_settings(path: Path) -> Mapping[str, Any]:
     try:
         with decode(path.open("rb")) as file:
             text = file.read().rstrip("\x1a")  # some Windows tools end a file with Ctrl-Z
+        text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
         text = "\n".join(line.rstrip() for line in text.split("\n"))  # YAML trips over a trailing tab
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except OSError as error:

@@ -7,17 +7,22 @@ import asyncio
 import socket
 import threading
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
 from kvbaton.cluster.dispatcher import Dispatcher
 from kvbaton.cluster.rank import Rank
 from kvbaton.cluster.wire import Address
+from kvbaton.decode.speculation import Speculation
+from kvbaton.decode.speculator import guess_by_lookup
 from kvbaton.engine.config import Config
 from kvbaton.engine.load import vector_paths
 from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.placement import Placement
 from kvbaton.engine.request import Request, Sampling
+from kvbaton.engine.step import Draw, Row, StepPlan
+from tests.checkpoints import tiny_checkpoint
 
 from .conftest import tokens
 
@@ -110,6 +115,33 @@ def test_cold_and_cached_in_a_batch(checkpoint, expected, nodes, link, settings)
     assert (status["totals"]["blocks_moved"] > 0) == bool(link)
     assert status["totals"]["cached_tokens"] > 0 and status["totals"]["failed_transfers"] == 0
     assert any(worker["preemptions"] for worker in status["workers"]) == ("kv" in settings)
+
+
+@pytest.mark.parametrize("draft_seed", [0, 1], ids=["always right", "mostly wrong"])
+def test_a_draft_model_changes_nothing(checkpoint, expected, draft_seed, tmp_path, monkeypatch):
+    draft = open_checkpoint(str(tiny_checkpoint(tmp_path, seed=draft_seed, max_position_embeddings=150)), None)[0]
+    outcomes, absorb = [], Speculation.absorb
+    monkeypatch.setattr(Speculation, "absorb", lambda *args: outcomes.append(args[-1].guesses) or absorb(*args))
+    monkeypatch.setattr("kvbaton.decode.speculation._RETRY_STEPS", 1)  # on a tiny model, guessing never pays
+
+    async def check():
+        settings = {"speculation": {"draft": "tiny"}, "chunk_tokens": 8}
+        async with running(replace(checkpoint, draft=draft), "aa", **settings) as (dispatcher, _):
+            assert await answers(dispatcher, REQUESTS) == expected
+
+    asyncio.run(check())
+    made = sum(guesses.num_made for guesses in outcomes if guesses)
+    right = sum(len(guesses.results) for guesses in outcomes if guesses)
+    assert made > 50 and (right == made if draft_seed == 0 else right < made / 2)
+
+
+@pytest.mark.parametrize(
+    ("history", "guesses"),
+    [((1, 2, 3, 4, 5, 9, 2, 3), [4, 5, 9]), ((7, 8, 7, 8), [7, 8, 7]), ((1, 2, 3), []), ((1,), [])],
+)
+def test_lookup_guesses_what_followed_the_last_time(history, guesses):
+    row = Row(0, len(history) - 1, history[-1:], (), Draw(Sampling(), 1, history), max_guesses=3)
+    assert guess_by_lookup(StepPlan((row,))) == [guesses]
 
 
 def test_a_connection_without_the_secret_is_closed(checkpoint):

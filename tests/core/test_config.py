@@ -24,6 +24,7 @@ def read(tmp_path, content, **overrides):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.encode("utf-16-be"),
+        CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
         CLEAN.replace("\n", "\t\n\n"),
         "---\n" + CLEAN + "slo:\n---\n",
         "# café\n".encode("cp1252") + CLEAN.encode(),
