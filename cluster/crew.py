@@ -59,7 +59,7 @@ class RankActor:
 
 
 class Crew:
-    def __init__(self, worker_id: WorkerId, demand: Demand, crews: Collection["Crew"] = ()) -> None:
+    def __init__(self, worker_id: WorkerId, demand: Demand, crews: Collection["Crew"]) -> None:
         """`crews` is the owner's own collection of them all, which it goes on changing."""
         self.id = worker_id
         self.site: Site | None = None
