@@ -34,8 +34,10 @@ step_install() {
     tar -xf source/checkout.tar -C build
     "$bin/pip" install --constraint build/constraints.txt "./build$extras" "$@"
     rm -rf build
+}
 
-    # `ray down` and `ray exec` need these two on the PATH. The venv's python stays off it.
+# `ray down` and `ray exec` need these two on the head's PATH. The venv's python stays off it.
+step_link() {
     mkdir -p bin
     ln -sf "$bin/ray" "$bin/kvbaton" bin/
     local line='export PATH=~/.kvbaton/bin:$PATH'

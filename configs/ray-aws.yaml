@@ -50,6 +50,7 @@ setup_commands:
 head_setup_commands:
   - bash ~/.kvbaton/configs/node.sh pack
   - bash ~/.kvbaton/configs/node.sh install boto3
+  - bash ~/.kvbaton/configs/node.sh link
 worker_setup_commands:
   - bash ~/.kvbaton/configs/node.sh install
 

@@ -26,6 +26,7 @@ rsync_filter: [.gitignore]
 head_setup_commands:
   - bash ~/.kvbaton/configs/node.sh pack
   - bash ~/.kvbaton/configs/node.sh install
+  - bash ~/.kvbaton/configs/node.sh link
 worker_setup_commands:
   - bash ~/.kvbaton/configs/node.sh install
 

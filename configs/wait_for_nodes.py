@@ -33,6 +33,7 @@ def wait_for_nodes(start_s: float) -> None:
             print(f"waiting up to {left_s:.0f} s: {state}" + ("" if told else f"; {logs}"), flush=True)
             told, told_s = state, time.monotonic()
         time.sleep(0.25)
+    print(f"{len(joined)} of {num_wanted} nodes have joined", flush=True)
 
 
 if __name__ == "__main__":
