@@ -7,10 +7,20 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from .step import Row
 
 Indices = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Carried:
+    """Tokens that the step before is still drawing on the device: token `targets[i]` is to be `drawn[sources[i]]`."""
+
+    targets: list[int]
+    sources: list[int]
+    drawn: Tensor
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Batch:
     row_starts: Indices  # [rows + 1]: row r has the tokens from row_starts[r] up to row_starts[r + 1]
     tables: Indices  # [rows, blocks]; what follows a row's last needed block is 0
     outputs: Indices  # the tokens whose final states are wanted: each row's last, or all of a row that is scored
+    carried: Carried | None = None  # only for a backend that runs at a depth above 1
 
     @classmethod
     def of(cls, rows: Sequence[Row], block_size: int) -> Self:

@@ -4,13 +4,17 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 import psutil
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from .backends.base import Backend
+from .backends.cuda import card
+from .backends.cuda.attention import choose
 from .backends.reference import ReferenceBackend
 from .config import Config
 from .errors import StartError
@@ -19,9 +23,13 @@ from .model.decoder import Decoder
 from .model.spec import Checkpoint, ModelSpec
 from .model.weights import Weights
 from .placement import Placement
+from .request import Sampling
 from .runner import ModelRunner
 from .sampling import Sampler
-from .step import RunnerInfo
+from .step import BlockId, Draw, Row, RunnerInfo, SequenceId, StepPlan
+
+if TYPE_CHECKING:  # it needs Triton
+    from .backends.cuda.backend import CudaBackend
 
 __all__ = ["load_runner", "vector_paths"]
 
@@ -30,6 +38,7 @@ _MAX_NATIVE_HEAD_DIM = 256
 _MAX_BATCH = {"cpu": 64, "cuda": 256}
 _CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
 _CPU_MEMORY_SHARE = 0.125  # of the machine's memory, for the pools of all its workers
+_FALLBACK = "running on the slow reference backend, whose tokens may vary with batching"
 
 
 def vector_paths() -> list[str]:
@@ -42,9 +51,29 @@ def vector_paths() -> list[str]:
 
 
 def load_runner(
-    checkpoint: Checkpoint, config: Config, placement: Placement, allocate: Callable[[int], Tensor]
+    checkpoint: Checkpoint,
+    config: Config,
+    placement: Placement,
+    allocate: Callable[[int], Tensor],
+    open_weights: Callable[[Checkpoint, torch.dtype, int, int], Weights] = Weights,
 ) -> ModelRunner:
     """`allocate` returns that many zeroed, page-aligned bytes on the device. A group's ranks must all call at once."""
+    try:
+        return _load(checkpoint, config, placement, allocate, open_weights)
+    except torch.OutOfMemoryError as error:
+        raise StartError(
+            f"{checkpoint.name} and its KV pool do not fit the GPU: run fewer workers on it, raise tensor_parallel, "
+            f"or adjust kv.memory, kv.gpu_memory_utilization or max_batch ({error})"
+        ) from error
+
+
+def _load(
+    checkpoint: Checkpoint,
+    config: Config,
+    placement: Placement,
+    allocate: Callable[[int], Tensor],
+    open_weights: Callable[[Checkpoint, torch.dtype, int, int], Weights],
+) -> ModelRunner:
     if (config.max_model_len or 0) > checkpoint.spec.max_positions:
         raise StartError(
             f"max_model_len is {config.max_model_len}, but {checkpoint.name} has only "
@@ -53,44 +82,82 @@ def load_runner(
     rank, num_ranks = (placement.group.rank, placement.group.size) if placement.group else (0, 1)
     spec = checkpoint.spec.shard(num_ranks)
     layout = KvLayout(spec, _dtype(spec, config, placement), config.kv.block_size or _BLOCK_SIZE)
-    backend, notices = _backend(checkpoint, layout, placement)
-    weights = Weights(checkpoint, getattr(torch, layout.dtype), rank, num_ranks)
+    on_gpu = placement.device == "cuda"
+    if on_gpu:
+        layout, backend, notices = _gpu_backend(layout, config, placement)
+    elif config.attention != "auto":
+        raise StartError(f"attention is {config.attention}, which needs a GPU, but this cluster runs on CPUs")
+    else:
+        backend, notices = _cpu_backend(checkpoint, layout, placement)
+    has_gpu_kernels = on_gpu and not isinstance(backend, ReferenceBackend)
+    weights = open_weights(checkpoint, getattr(torch, layout.dtype), rank, num_ranks)
     decoder = Decoder(spec, weights, backend)
 
-    max_batch = config.max_batch or _MAX_BATCH[placement.device]
-    num_blocks = _num_blocks(layout, config, placement, max_batch)
-    pool = allocate(num_blocks * layout.block_bytes)[: num_blocks * layout.block_bytes].view(num_blocks, -1)
     # Only rank 0's fingerprint is used, so the others spare themselves a second read of the weights.
     identity = [weights.identity() if rank == 0 else rank, asdict(layout), backend.kv_format, num_ranks]
     info = RunnerInfo(
         backend=backend.name,
         fingerprint=hashlib.sha256(json.dumps(identity).encode()).digest(),
-        num_blocks=num_blocks,
+        num_blocks=0,
         block_size=layout.block_size,
-        max_batch=max_batch,
+        max_batch=config.max_batch or _MAX_BATCH[placement.device],
         chunk_tokens=config.chunk_tokens or _CHUNK_TOKENS[placement.device],
+        depth=2 if has_gpu_kernels and num_ranks == 1 else 1,  # other ranks would lack the tokens still being drawn
         notices=notices,
     )
     sampler = Sampler(checkpoint.tokenizer_json, spec.vocab_size, checkpoint.eos_ids) if rank == 0 else None
-    return ModelRunner(decoder, sampler, pool, info)
+
+    def runner_on(pool: Tensor) -> ModelRunner:
+        return ModelRunner(decoder, sampler, pool, replace(info, num_blocks=len(pool)), on_gpu)
+
+    if on_gpu:  # even with kv.memory given, as the trial also compiles the kernels
+        trial = runner_on(torch.zeros(1, layout.block_bytes, dtype=torch.uint8, device=card.DEVICE))
+        share = config.kv.gpu_memory_utilization * placement.memory_share
+        spare = card.spare_bytes(partial(_run_largest_step, trial), share)
+    else:
+        spare = _cpu_pool_bytes(layout, placement, info.max_batch)
+    num_bytes = config.kv.memory or _least_of_ranks(spare, placement)
+    if on_gpu and num_bytes <= 0:
+        raise torch.OutOfMemoryError(
+            f"a worker may use {share:.0%} of the card, and needs {-num_bytes / 2**30:.1f} GiB more"
+        )
+    num_blocks = layout.blocks_in(num_bytes)
+    pool_bytes = num_blocks * layout.block_bytes
+    runner = runner_on(allocate(pool_bytes)[:pool_bytes].view(num_blocks, -1))
+    if has_gpu_kernels:
+        max_length = min(config.max_model_len or spec.max_positions, num_blocks * layout.block_size)
+        cast("CudaBackend", backend).capture(decoder.forward, info.max_batch, max_length)
+    return runner
 
 
 def _dtype(spec: ModelSpec, config: Config, placement: Placement) -> str:
     if config.dtype != "auto":
         return config.dtype
     if placement.device == "cuda":
-        return "float16" if spec.dtype == "float16" else "bfloat16"
+        return "float16" if spec.dtype == "float16" or not card.is_ampere_or_newer() else "bfloat16"
     return "bfloat16" if placement.vector_path else "float32"  # torch's bfloat16 is slow on most CPUs
 
 
-def _backend(
+def _gpu_backend(
+    layout: KvLayout, config: Config, placement: Placement
+) -> tuple[KvLayout, Backend[Any, Any, Any], tuple[str, ...]]:
+    """The layout with the block size that the attention needs, the backend, and what the user should be told."""
+    torch.set_num_threads(placement.num_threads)
+    attention, notices = choose(config.attention, layout.dtype, layout.spec.head_dim, config.kv.block_size)
+    if attention is None:
+        return layout, ReferenceBackend(layout, card.DEVICE, placement.group), (f"{_FALLBACK}: {notices[0]}",)
+    from .backends.cuda.backend import CudaBackend
+
+    layout = KvLayout(layout.spec, layout.dtype, config.kv.block_size or attention.block_size or _BLOCK_SIZE)
+    return layout, CudaBackend(layout, attention, placement.group), notices
+
+
+def _cpu_backend(
     checkpoint: Checkpoint, layout: KvLayout, placement: Placement
 ) -> tuple[Backend[Any, Any, Any], tuple[str, ...]]:
     """The backend, and what the user should be told about it."""
     path = placement.vector_path
-    if placement.device != "cpu":
-        reason = f"there are no kernels for {placement.device}"
-    elif layout.dtype != "bfloat16" and path is not None:
+    if layout.dtype != "bfloat16" and path is not None:
         reason = f"the native kernels need dtype bfloat16, not {layout.dtype}"
     elif path is None:
         reason = "the native kernels are not built on every node (reinstall kvbaton with a C++ compiler at hand)"
@@ -108,20 +175,25 @@ def _backend(
         notices = () if stored == layout.dtype else (f"the {stored} weights of {checkpoint.name} run in bfloat16",)
         return CpuBackend(layout, path, placement.num_threads, placement.group), notices
     torch.set_num_threads(placement.num_threads)
-    notice = f"running on the slow reference backend, whose tokens may vary with batching: {reason}"
-    return ReferenceBackend(layout, placement.device, placement.group), (notice,)
+    return ReferenceBackend(layout, "cpu", placement.group), (f"{_FALLBACK}: {reason}",)
 
 
-def _num_blocks(layout: KvLayout, config: Config, placement: Placement, max_batch: int) -> int:
-    if config.kv.memory is not None:
-        return layout.blocks_in(config.kv.memory)
-    if placement.device == "cuda":
-        share = torch.cuda.mem_get_info()[1] * config.kv.gpu_memory_utilization * placement.memory_share
-        num_bytes = int(share) - torch.cuda.memory_reserved()
-    else:
-        share = psutil.virtual_memory().total * _CPU_MEMORY_SHARE * placement.memory_share
-        full_batch = max_batch * layout.blocks_for(layout.spec.max_positions) * layout.block_bytes
-        num_bytes = min(int(share), full_batch)
-    if placement.group is not None:  # one scheduler hands out the blocks of all ranks
-        num_bytes = int(placement.group.all_gather(torch.tensor([num_bytes], device=placement.device)).min())
-    return layout.blocks_in(num_bytes)
+def _cpu_pool_bytes(layout: KvLayout, placement: Placement, max_batch: int) -> int:
+    share = psutil.virtual_memory().total * _CPU_MEMORY_SHARE * placement.memory_share
+    return min(int(share), max_batch * layout.blocks_for(layout.spec.max_positions) * layout.block_bytes)
+
+
+def _least_of_ranks(num_bytes: int, placement: Placement) -> int:
+    """One scheduler hands out the blocks of all ranks."""
+    if placement.group is None:
+        return num_bytes
+    own = torch.tensor([num_bytes], device=card.DEVICE if placement.device == "cuda" else "cpu")
+    return int(placement.group.all_gather(own).min())
+
+
+def _run_largest_step(runner: ModelRunner) -> None:
+    """A full batch with a whole chunk and the costliest sampling, in which every table names block 0 alone."""
+    info, draw = runner.info, Draw(Sampling(temperature=1.0, top_p=0.5, num_logprobs=1), 0)
+    counts = [1] * (info.max_batch - 1) + [info.chunk_tokens]
+    runner.launch(StepPlan(tuple(Row(SequenceId(-1), 0, (0,) * n, (BlockId(0),) * n, draw) for n in counts)))
+    runner.collect()

@@ -1,16 +1,17 @@
 """Runs a worker's plans on its model: builds the batch, runs the decoder, then scores and samples."""
 
+import dataclasses
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-import torch
+import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
-from .batch import Batch, num_outputs
+from .backends.cuda import card
+from .batch import Batch, Carried, num_outputs
 from .model.decoder import Decoder
 from .request import Logprobs
 from .sampling import Drawn, Sampler, score
@@ -19,30 +20,31 @@ from .step import BlockId, Row, RowResult, RunnerInfo, StepPlan
 _SCORE_SLICE = 64  # positions whose logits exist at once while a prompt is scored
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Launched:
     scores: list[tuple[Logprobs, ...]]  # for each row
     drawing: list[int]  # the rows that `drawn` is for
     drawn: Drawn | None
+    wait: Callable[[], None] | None  # for the device to finish this step, and no later one
 
 
 class ModelRunner:
     """A `Runner`. A rank above 0 has no sampler: it ignores draws and scores, and its results are empty."""
 
     def __init__(
-        self, decoder: Decoder[Any, Any, Any], sampler: Sampler | None, pool: Tensor, info: RunnerInfo
+        self, decoder: Decoder[Any, Any, Any], sampler: Sampler | None, pool: Tensor, info: RunnerInfo, on_gpu: bool
     ) -> None:
         self.info = info
         self.pool = pool  # [blocks, block bytes] of uint8; a row has every layer's KV for one block
-        self._decoder, self._sampler = decoder, sampler
+        self._decoder, self._sampler, self._on_gpu = decoder, sampler, on_gpu
         self._launched: deque[_Launched] = deque()
         decoder.backend.attach(pool)
 
     def launch(self, plan: StepPlan) -> None:
         rows = plan.rows
-        hidden = self._decoder.run(Batch.of(rows, self.info.block_size))
+        hidden = self._decoder.run(self._batch(rows))
         if self._sampler is None:
-            self._launched.append(_Launched([()] * len(rows), [], None))
+            self._launched.append(_Launched([()] * len(rows), [], None, self._mark()))
             return
         self._sampler.retire(plan.retired)
         ends = list(accumulate(map(num_outputs, rows)))
@@ -51,15 +53,17 @@ class ModelRunner:
         drawn = None
         if draws:
             if len(draws) < len(hidden):
-                hidden = hidden[[ends[index] - 1 for index in draws]]
+                lasts = [ends[index] - 1 for index in draws]
+                # On a GPU, indexing by a list would wait for the step.
+                hidden = hidden[card.upload(np.array(lasts))] if self._on_gpu else hidden[lasts]
             drawn = self._sampler.sample(self._decoder.logits(hidden), list(draws.values()))
-        self._launched.append(_Launched(scores, list(draws), drawn))
+        self._launched.append(_Launched(scores, list(draws), drawn, self._mark()))
 
     def collect(self) -> list[RowResult]:
         step = self._launched.popleft()
+        if step.wait is not None:
+            step.wait()
         drawn = dict(zip(step.drawing, step.drawn.results(), strict=True)) if step.drawn else {}
-        if self.pool.is_cuda:
-            torch.cuda.current_stream().synchronize()
         results = [drawn.get(index) or RowResult() for index in range(len(step.scores))]
         return [
             replace(row, scores=scores) if scores else row for row, scores in zip(results, step.scores, strict=True)
@@ -80,6 +84,20 @@ class ModelRunner:
     def reset(self) -> None:
         """Erase all KV. This touches the whole pool, and is never needed for a block to be reused."""
         self.pool.zero_()
+
+    def _batch(self, rows: Sequence[Row]) -> Batch:
+        batch = Batch.of(rows, self.info.block_size)
+        carried = {index: row.carried_from for index, row in enumerate(rows) if row.carried_from is not None}
+        if not carried:
+            return batch
+        previous = self._launched[-1]
+        assert previous.drawn is not None
+        places = {row: place for place, row in enumerate(previous.drawing)}
+        targets, sources = batch.row_starts[list(carried)].tolist(), [places[row] for row in carried.values()]
+        return dataclasses.replace(batch, carried=Carried(targets, sources, previous.drawn.token_ids))
+
+    def _mark(self) -> Callable[[], None] | None:
+        return card.mark() if self._on_gpu else None
 
     def _score(self, row: Row, hidden: Tensor, end: int) -> tuple[Logprobs, ...]:
         states = hidden[end - len(row.token_ids) : end]

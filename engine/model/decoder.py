@@ -38,13 +38,14 @@ class Decoder(Generic[Matrix, Value, Step]):
 
     def run(self, batch: Batch) -> Tensor:
         """Write the batch's KV, and return the final states of `batch.outputs`, valid until the next run."""
-        return self.backend.run(self._forward, batch)
+        return self.backend.run(self.forward, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self._head is not None, "only rank 0 has the output head"
         return self.backend.logits(hidden, self._norm, self._head)
 
-    def _forward(self, step: Step) -> Value:
+    def forward(self, step: Step) -> Value:
+        """For the backend to call, or to record."""
         ops = self.backend
         hidden = ops.embed(step, self._embedding)
         for index, layer in enumerate(self._layers):

@@ -28,7 +28,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: in
     num_rows, width = rows.tables.shape
     group, padded_dim = num_heads // num_kv_heads, max(16, triton.next_power_of_2(head_dim))
     # The tiles fit the 99 KiB of shared memory that the smallest cards since Ampere have.
-    key_tile = min(128 // keys.itemsize, 16384 // (padded_dim * keys.itemsize))
+    key_tile = min(64, 8192 // padded_dim) if keys.itemsize == 2 else 16  # float32 has no tensor cores to feed
     pair_tile = 16 if rows.most_tokens == 1 else 2 * key_tile
     num_busy = num_kv_heads * max(num_rows, num_tokens * group // pair_tile)
     window = min(window or _NO_WINDOW, _NO_WINDOW)
@@ -52,7 +52,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: in
         PADDED_DIM=padded_dim,
         PAIR_TILE=pair_tile,
         KEY_TILE=key_tile,
-        num_warps=8 if pair_tile * padded_dim >= 16384 else 4,
+        num_warps=8 if pair_tile >= 64 else 4,
         # The loads from the table take half of the stages, so it takes 5 to have two tiles of keys in flight.
         num_stages=5 if keys.itemsize == 2 and padded_dim <= 128 else 3,
     )

@@ -1,0 +1,27 @@
+import torch
+
+from kvbaton.engine.backends.cuda import card
+from kvbaton.engine.config import Config
+from kvbaton.engine.load import load_runner
+from kvbaton.engine.placement import Placement
+from tests.engine.harness import opened
+
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
+
+
+def poisoned(num_bytes):
+    """A pool in which every number is NaN, so that reading an unwritten slot shows."""
+    return torch.full((num_bytes,), 0xFF, dtype=torch.uint8, device=card.DEVICE)
+
+
+def load(model, *, kv=None, share=1.0, group=None, allocate=poisoned, **settings):
+    settings = {"dtype": "float16", "max_batch": 2, "chunk_tokens": 2, "attention": "triton"} | settings
+    config = Config(model=str(model), kv={"memory": "1MiB"} | (kv or {}), **settings)
+    return load_runner(opened(model), config, Placement("cuda", 1, share, None, group), allocate)
+
+
+def assert_close(actual, expected, dtype, factor=1.0):
+    """Each vector along the last dimension is right to within rounding."""
+    actual, expected = actual.float().cpu(), expected.float().cpu()
+    assert actual.shape == expected.shape
+    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < TOLERANCES[dtype] * factor

@@ -1,0 +1,241 @@
+"""A card made of the CPU: Triton's interpreter, and strict stand-ins for torch's CUDA calls and both flash-attns.
+
+A graph records the operations of its capture and replays them on the same tensors, so a value that Python fixed during
+the capture stays fixed, as on a GPU. Everything runs at once, so no race can show.
+"""
+
+import contextlib
+import inspect
+import sys
+import threading
+from types import ModuleType, SimpleNamespace
+
+import torch
+import triton
+import triton.experimental.gluon  # a first launch imports it, which fails once the language is patched
+import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from triton.runtime import interpreter
+
+from kvbaton.engine.backends.cuda import card, kernels, paged
+
+GIB = 1 << 30
+aten = torch.ops.aten
+_WAITS_FOR_DEVICE = {aten._local_scalar_dense.default, aten.nonzero.default, aten.lift_fresh.default}
+
+
+def jitted(*modules):
+    return [(m, name, f) for m in modules for name, f in vars(m).items() if isinstance(f, triton.JITFunction)]
+
+
+class Graph(TorchDispatchMode):
+    def __init__(self, machine):
+        super().__init__()
+        self.machine, self.work = machine, []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        assert operation not in _WAITS_FOR_DEVICE, f"{operation} cannot be captured"
+        results = operation(*args, **kwargs or {})
+
+        def again():
+            for old, new in zip(tree_leaves(results), tree_leaves(operation(*args, **kwargs or {})), strict=True):
+                old.copy_(new)
+
+        if not operation.is_view:
+            self.work.append(again)
+        return results
+
+    def replay(self):
+        self.machine.num_replays += 1
+        for work in self.work:
+            work()
+
+
+class Machine:
+    """Stands in for `torch.cuda` as card.py sees it."""
+
+    def __init__(self, monkeypatch):
+        self.capability, self.num_multiprocessors = (9, 0), 2
+        self.total, self.reserved, self.step_bytes, self.others = 8 * GIB, GIB, GIB // 2, 0
+        self.num_replays, self.events, self.waited, self.flash_calls = 0, [], [], []
+        self._monkeypatch, self._thread, self._lock, self._loaded = (
+            monkeypatch,
+            threading.local(),
+            threading.Lock(),
+            set(),
+        )
+        monkeypatch.setattr(card, "DEVICE", "cpu")
+        monkeypatch.setattr(card, "cuda", self)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: self._outside_capture() or tensor.clone())
+        monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(get_current_target=lambda: None))
+
+    @contextlib.contextmanager
+    def interpreting(self):
+        """TRITON_INTERPRET would have to be set before any test imports Triton, and would then rule out compiling."""
+        machine, patch_language, scopes = self, interpreter._patch_lang, {}
+
+        def patch_once(function):  # Triton does this for every call within a kernel, slowly, and never undoes it
+            if function.__module__ not in scopes:
+                scopes[function.__module__] = patch_language(function)
+            return SimpleNamespace(restore=lambda: None)
+
+        class Kernel(interpreter.InterpretedFunction):
+            def run(self, *args, **kwargs):
+                def run():
+                    with machine._lock:  # the interpreter's state is global
+                        interpreter.InterpretedFunction.run(self, *args, **kwargs)
+
+                machine.launch(self.fn, run)
+
+        with self._monkeypatch.context() as patch:
+            patch.setattr(interpreter, "_patch_lang", patch_once)
+            for module, name, function in jitted(kernels, paged, tl, tl.standard):
+                patch.setattr(module, name, Kernel(function.fn))
+            try:
+                yield
+            finally:
+                for scope in reversed(scopes.values()):
+                    scope.restore()
+
+    def launch(self, kernel, run):
+        """Run a kernel that is not torch's, or record it."""
+        if graph := getattr(self._thread, "graph", None):
+            assert kernel in self._loaded, f"{kernel} first runs during a capture"
+            graph.work.append(run)
+        else:
+            self._loaded.add(kernel)
+            run()
+
+    def _outside_capture(self):
+        assert getattr(self._thread, "graph", None) is None, "this cannot be captured"
+
+    # torch.cuda
+
+    def get_device_capability(self):
+        return self.capability
+
+    def current_device(self):
+        return 0
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(multi_processor_count=self.num_multiprocessors)
+
+    def Stream(self):
+        return SimpleNamespace(wait_stream=lambda stream: None, record_event=self._record_event)
+
+    current_stream = Stream
+
+    def _record_event(self):
+        number = len(self.events)
+        self.events.append(SimpleNamespace(synchronize=lambda: self.waited.append(number)))
+        return self.events[-1]
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
+
+    def graph_pool_handle(self):
+        return (0, 1)
+
+    def CUDAGraph(self):
+        return Graph(self)
+
+    @contextlib.contextmanager
+    def graph(self, graph, **options):
+        inspect.signature(torch.cuda.graph).bind(graph, **options)
+        assert options["capture_error_mode"] == "thread_local", "a worker has other threads"
+        self._thread.graph = graph
+        with graph:
+            yield
+        self._thread.graph = None
+
+    def synchronize(self):
+        self._outside_capture()
+        self.waited.append("device")
+
+    empty_cache = reset_peak_memory_stats = _outside_capture
+
+    def memory_reserved(self):
+        return self.reserved
+
+    def max_memory_reserved(self):
+        return self.reserved + self.step_bytes
+
+    def mem_get_info(self):
+        return self.total - self.reserved - self.others, self.total
+
+    # flash-attn
+
+    def install(self, name, folder):
+        """Make "flash-attn" or "flash-attn-4" importable. Each has a folder for the other's module, as the real do."""
+        (folder / f"{name.replace('-', '_')}-1.dist-info").mkdir()
+        (folder / f"{name.replace('-', '_')}-1.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        self._monkeypatch.syspath_prepend(folder)
+        top, cute = ModuleType("flash_attn"), ModuleType("flash_attn.cute")
+        if name == "flash-attn":
+            top.flash_attn_varlen_func, top.flash_attn_with_kvcache = self._varlen_2, self._with_kvcache_2
+        else:
+            cute.flash_attn_varlen_func = self._varlen_4
+        for module in (top, cute):
+            self._monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def _varlen_2(
+        self, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal, window_size, block_table
+    ):
+        assert k.shape[1] % 256 == 0 and type(max_seqlen_q) is type(max_seqlen_k) is int
+        _check_indices(cu_seqlens_k, len(block_table) + 1)
+        lengths = cu_seqlens_k.diff()
+        assert cu_seqlens_q.diff().max() <= max_seqlen_q and lengths.max() <= max_seqlen_k
+        return self._flash("varlen 2", q, k, v, cu_seqlens_q, lengths, block_table, causal, window_size[0])
+
+    def _with_kvcache_2(self, q, k_cache, v_cache, *, cache_seqlens, block_table, causal, window_size):
+        assert k_cache.shape[1] % 256 == 0 and q.dim() == 4
+        starts = torch.arange(len(q) + 1, dtype=torch.int32) * q.shape[1]
+        arguments = (k_cache, v_cache, starts, cache_seqlens, block_table, causal, window_size[0])
+        return self._flash("kvcache 2", q.flatten(0, 1), *arguments).view(q.shape)
+
+    def _varlen_4(self, q, k, v, *, cu_seqlens_q, seqused_k, page_table, causal, window_size):
+        for tensor in (q, k, v):  # or else it silently copies the tensor, which here is the whole pool
+            assert tensor.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in tensor.stride()[:-1])
+        last_pages = page_table.gather(1, (seqused_k[:, None].long() - 1) // k.shape[1])
+        assert v[last_pages].isfinite().all(), "the unused rows of a last page must be finite"
+        left = -1 if window_size[0] is None else window_size[0]
+        return self._flash("varlen 4", q, k, v, cu_seqlens_q, seqused_k, page_table, causal, left), None
+
+    def _flash(self, name, q, k, v, starts, lengths, tables, causal, left):
+        assert causal and q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
+        assert (
+            q.dim() == 3 and k.dim() == 4 and k.shape == v.shape and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+        )
+        assert q.shape[2] == k.shape[3] <= 256 and q.shape[2] % 8 == 0 and q.shape[1] % k.shape[2] == 0
+        assert len(tables) > 0 and tables.dim() == 2 and tables.dtype == torch.int32 and tables.stride(-1) == 1
+        _check_indices(starts, len(tables) + 1)
+        _check_indices(lengths, len(tables))
+        out = torch.empty_like(q)
+
+        def run():
+            self.flash_calls.append(name)
+            assert starts[0] == 0 and starts[-1] == len(q) and 0 <= tables.min() <= tables.max() < len(k)
+            with _disable_current_modes():
+                out.copy_(dense_attention(q, k, v, starts, lengths, tables, None if left < 0 else left + 1))
+
+        self.launch(name, run)
+        return out
+
+
+def _check_indices(tensor, count):
+    assert tensor.dtype == torch.int32 and tensor.shape == (count,) and tensor.is_contiguous()
+
+
+def dense_attention(queries, keys, values, starts, lengths, tables, window):
+    """The definition, in float32. A row's queries are the last of its `length` positions."""
+    block_size, group, found = keys.shape[1], queries.shape[1] // keys.shape[2], []
+    for query, length, table in zip(queries.split(starts.diff().tolist()), lengths.tolist(), tables, strict=True):
+        seen = torch.arange(max(0, length - len(query) + 1 - (window or length)), length, device=queries.device)
+        where = table[seen // block_size].long(), seen % block_size
+        key, value = (cache[where].float().repeat_interleave(group, dim=1) for cache in (keys, values))
+        distance = seen[-len(query) :, None] - seen
+        scores = torch.einsum("qhd,khd->hqk", query.float(), key) / query.shape[2] ** 0.5
+        scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
+        found.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), value))
+    return torch.cat(found)

@@ -1,0 +1,112 @@
+"""Which attention is taken, how large the pool is, and what start-up says when either goes wrong."""
+
+import importlib.metadata
+import sys
+
+import pytest
+import torch
+import triton
+
+from kvbaton.engine.backends.cuda import card
+from kvbaton.engine.backends.cuda.attention import choose
+from kvbaton.engine.errors import StartError
+from kvbaton.engine.request import Sampling
+from kvbaton.engine.step import Draw, Row, StepPlan
+from tests.engine import harness as on_cpu
+
+from .harness import load
+from .standins import GIB
+
+
+@pytest.fixture(autouse=True)
+def only_stand_ins_are_installed(monkeypatch, tmp_path):
+    def version(name, real=importlib.metadata.version):
+        if name.startswith("flash-attn") and not list(tmp_path.glob(f"{name.replace('-', '_')}-*")):
+            raise importlib.metadata.PackageNotFoundError(name)
+        return real(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+
+
+@pytest.mark.parametrize(
+    ("installed", "settings", "name", "block_size", "notice"),
+    [
+        (None, {}, "triton", 32, None),
+        ("flash-attn", {}, "flash-attn", 256, None),
+        ("flash-attn", {"kv": {"block_size": 512}}, "flash-attn", 512, None),
+        ("flash-attn", {"attention": "triton"}, "triton", 32, None),
+        ("flash-attn", {"kv": {"block_size": 16}}, "triton", 16, "multiple of 256"),
+        ("flash-attn-4", {"kv": {"block_size": 16}}, "flash-attn-4", 16, None),
+        ("flash-attn-4", {"dtype": "float32"}, "triton", 32, "bfloat16 or float16"),
+    ],
+)
+def test_auto_takes_the_best_that_can_run(machine, llama, tmp_path, installed, settings, name, block_size, notice):
+    if installed:
+        machine.install(installed, tmp_path)
+    info = load(llama, **{"attention": "auto", "max_batch": 1} | settings).info
+    assert (info.backend, info.block_size) == (f"cuda ({name})", block_size)
+    assert [notice in each for each in info.notices] == ([True] if notice else [])
+
+
+def test_a_named_attention_that_cannot_run_is_refused(machine, llama, tmp_path, monkeypatch):
+    with pytest.raises(StartError, match="attention is triton, which needs a GPU"):
+        on_cpu.load(llama, None, attention="triton")
+    machine.install("flash-attn", tmp_path)
+    with pytest.raises(StartError, match=r"flash-attn-4, but it is not installed .*\[flash-attn-4\]"):
+        load(llama, attention="flash-attn-4")
+    with pytest.raises(StartError, match="multiple of 256, not 16"):
+        load(llama, attention="flash-attn", kv={"block_size": 16})
+    with pytest.raises(StartError, match="multiple of 8"):
+        choose("flash-attn", "float16", 20, None)
+    monkeypatch.delitem(sys.modules, "flash_attn")
+    (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
+    importlib.invalidate_caches()
+    with pytest.raises(StartError, match="cannot be imported: undefined symbol"):
+        load(llama, attention="flash-attn")
+    assert "undefined symbol" in choose("auto", "float16", 16, None)[1][0]
+
+
+@pytest.mark.parametrize("reason", ["compute capability 8.0", "not installed", "C compiler"])
+def test_without_triton_auto_announces_the_reference(machine, llama, monkeypatch, reason):
+    with monkeypatch.context() as patch:
+        if reason == "not installed":
+            patch.setitem(sys.modules, "triton", None)
+        elif reason == "C compiler":
+            patch.setattr(triton.runtime.driver.active, "get_current_target", lambda: 1 / 0)
+        else:
+            machine.capability = (7, 5)
+        info = load(llama, attention="auto", dtype="auto").info
+        assert (info.backend, info.depth) == ("reference", 1) and reason in info.notices[0]
+        with pytest.raises(StartError, match=reason):
+            load(llama, attention="triton")
+
+
+def pool_bytes(llama, share):
+    def allocate(num_bytes):
+        return torch.empty(num_bytes, dtype=torch.uint8, device=card.DEVICE)
+
+    kv = {"memory": "auto", "gpu_memory_utilization": 0.75}
+    return load(llama, kv=kv, share=share, allocate=allocate, max_batch=1).pool.nbytes
+
+
+def test_workers_that_share_a_card_get_equal_pools_in_any_order(machine, llama):
+    first = pool_bytes(llama, 0.5)
+    assert first == 3 * GIB - machine.reserved - machine.step_bytes - GIB
+    machine.others = 3 * GIB
+    assert pool_bytes(llama, 0.5) == first
+
+
+def test_the_pool_yields_to_another_program_or_says_what_is_lacking(machine, llama):
+    machine.others = 5 * GIB
+    assert pool_bytes(llama, 1.0) == GIB // 2
+    with pytest.raises(StartError, match=r"run fewer workers on it.* needs 1\.0 GiB more"):
+        pool_bytes(llama, 0.25)
+
+
+@pytest.mark.gpu
+def test_a_pool_sized_by_profiling_leaves_room_for_a_full_step(real_gpu, llama):
+    runner = load(llama, kv={"memory": "auto"}, share=0.5, max_batch="auto", chunk_tokens="auto")
+    rows = [Row(0, 0, (1,) * 8, (block,), Draw(Sampling(temperature=1.0, top_k=5), 0)) for block in range(256)]
+    runner.launch(StepPlan(tuple(rows)))
+    assert all(result.token_id is not None for result in runner.collect())
+    assert runner.pool.nbytes < torch.cuda.max_memory_reserved() < 0.45 * torch.cuda.mem_get_info()[1]
