@@ -1,0 +1,229 @@
+"""Times the runner alone on one GPU, beside the card's ceilings and transformers, all measured in the same run.
+
+    python benchmarks/gpu.py [--attention triton] [--batches 1 16] [--compile]
+    python benchmarks/gpu.py --tiny --device cpu    # only shows that this script works
+
+The model has Llama-3-8B's shape and random weights, so nothing is downloaded. The default batches need a 40 GB card.
+Each figure is the best of three rounds.
+"""
+
+import argparse
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from kvbaton.engine.config import Config
+from kvbaton.engine.kv.layout import KvLayout
+from kvbaton.engine.load import load_runner, vector_paths
+from kvbaton.engine.model.spec import Checkpoint, ModelSpec
+from kvbaton.engine.placement import Placement
+from kvbaton.engine.request import Sampling
+from kvbaton.engine.runner import ModelRunner
+from kvbaton.engine.step import Draw, Row, StepPlan
+
+GREEDY = Draw(Sampling(), 0)
+BANDWIDTH_TARGET, MATRIX_TARGET = 0.8, 0.6  # of decode at batch 1, and of prefill
+THETA, MAX_POSITIONS, LARGEST_BLOCK = 5e5, 16384, 256
+
+
+@dataclass(frozen=True)
+class Scale:
+    spec: ModelSpec
+    prompts: tuple[int, ...]  # the lengths that are prefilled
+    context: int  # where decoding starts
+    num_steps: int
+    side: int  # of the square matrices that find the ceilings
+
+
+def llama(vocab: int, hidden: int, mlp: int, heads: int, kv_heads: int, layers: int) -> ModelSpec:
+    dim = hidden // heads
+    frequencies = tuple(THETA ** (-index / dim) for index in range(0, dim, 2))
+    return ModelSpec(vocab, MAX_POSITIONS, hidden, mlp, heads, kv_heads, dim, (None,) * layers, 1e-5, frequencies)
+
+
+FULL = Scale(llama(128256, 4096, 14336, 32, 8, 32), prompts=(2048, 8192), context=1024, num_steps=128, side=8192)
+TINY = Scale(llama(256, 64, 128, 4, 2, 2), prompts=(24,), context=8, num_steps=8, side=128)
+
+
+class GivenWeights(dict):
+    """Stands in for a checkpoint's files. It lets go of what is read, so the card never holds the model twice."""
+
+    rank = 0
+    read = dict.pop
+
+    def identity(self) -> str:
+        return "random"
+
+
+def best_seconds(work: Callable[[], object], device: str) -> float:
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        work()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])  # the first round warms up
+
+
+def ceilings(side: int, device: str) -> tuple[float, float]:
+    """Bytes/s of the fastest way to stream memory, and FLOP/s of a large bfloat16 product."""
+
+    def rate(amount: int, work: Callable[[], object]) -> float:
+        return 20 * amount / best_seconds(lambda: all(work() is not None for _ in range(20)), device)
+
+    tall = torch.randn(16 * side, side, dtype=torch.bfloat16, device=device)
+    (a, b), (source, target) = tall.split(side)[:2], tall.chunk(2)
+    flops = rate(2 * side**3, lambda: a @ b.T)
+    ways = (lambda: a[:1] @ tall.T, tall.view(torch.float32).sum, lambda: target.copy_(source))
+    return max(rate(tall.nbytes, way) for way in ways), flops
+
+
+def matrix_weights(spec: ModelSpec) -> tuple[int, int]:
+    """How many weights a layer has before its attention, and after."""
+    width = spec.num_heads * spec.head_dim
+    before = spec.hidden_size * (width + 2 * spec.num_kv_heads * spec.head_dim)
+    return before, spec.hidden_size * (width + 3 * spec.intermediate_size)
+
+
+def decode_bytes(spec: ModelSpec, num_cached: float) -> float:
+    weights = spec.num_layers * sum(matrix_weights(spec)) + spec.vocab_size * spec.hidden_size
+    return 2 * weights + num_cached * KvLayout(spec, "bfloat16", 1).token_bytes
+
+
+def prefill_flops(spec: ModelSpec, length: int) -> float:
+    """Only what the runner computes: causal attention, and nothing after the last layer's attention."""
+    before, after = matrix_weights(spec)
+    products = 2 * length * (spec.num_layers * (before + after) - after)
+    return products + spec.num_layers * 2 * length**2 * spec.num_heads * spec.head_dim
+
+
+@torch.no_grad()
+def time_transformers(scale: Scale, tokens: torch.Tensor, options: argparse.Namespace):
+    """Seconds for each prompt and for each batch's step, the logits after the first row's context, and the weights."""
+    spec, device = scale.spec, options.device
+    config = LlamaConfig(
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.hidden_size,
+        intermediate_size=spec.intermediate_size,
+        num_hidden_layers=spec.num_layers,
+        num_attention_heads=spec.num_heads,
+        num_key_value_heads=spec.num_kv_heads,
+        max_position_embeddings=MAX_POSITIONS,
+        rms_norm_eps=spec.norm_eps,
+        rope_parameters={"rope_type": "default", "rope_theta": THETA},
+        eos_token_id=None,
+    )
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    tokens = tokens.to(device)
+    prefill = [best_seconds(partial(model, tokens[:1, :n], logits_to_keep=1), device) for n in scale.prompts]
+    decode = []
+    for batch in options.batches:
+        given = tokens[:batch, : scale.context]
+        cache = {"cache_implementation": "static"} if options.compile else {}
+        generate = partial(model.generate, given, attention_mask=torch.ones_like(given), do_sample=False, **cache)
+        whole, first = (best_seconds(partial(generate, max_new_tokens=n), device) for n in (scale.num_steps + 1, 1))
+        decode.append((whole - first) / scale.num_steps)
+    logits = model(tokens[:1, : scale.context], logits_to_keep=1).logits[0, 0].float()
+    return prefill, decode, logits, GivenWeights(model.state_dict())
+
+
+def load(scale: Scale, weights: GivenWeights, options: argparse.Namespace) -> ModelRunner:
+    max_batch, device = max(options.batches), options.device
+    num_tokens = max(max_batch * (scale.context + scale.num_steps + LARGEST_BLOCK), max(scale.prompts) + LARGEST_BLOCK)
+    memory = num_tokens * KvLayout(scale.spec, "bfloat16", 1).token_bytes
+    config = Config(
+        model="random", dtype="bfloat16", attention=options.attention, max_batch=max_batch, kv={"memory": memory}
+    )
+    checkpoint = Checkpoint("random", None, None, (), "llama", scale.spec, frozenset(), {}, "")
+    placement = Placement(device, torch.get_num_threads(), 1.0, next(iter(vector_paths()), None))
+    allocate = partial(torch.zeros, dtype=torch.uint8, device=device)
+    return load_runner(checkpoint, config, placement, allocate, lambda *_: weights)
+
+
+def run(runner: ModelRunner, plans: list[StepPlan]) -> None:
+    """As a worker does, with as many steps in flight as the runner takes."""
+    ahead = runner.info.depth - 1
+    for index in range(len(plans) + ahead):
+        if index < len(plans):
+            runner.launch(plans[index])
+        if index >= ahead:
+            runner.collect()
+
+
+def table(runner: ModelRunner, row: int, length: int) -> tuple[int, ...]:
+    width = -(-length // runner.info.block_size)
+    return tuple(range(row * width, (row + 1) * width))
+
+
+def prefill_plans(runner: ModelRunner, prompt: list[int], blocks: tuple[int, ...]) -> list[StepPlan]:
+    size = runner.info.chunk_tokens
+    return [
+        StepPlan((Row(0, at, tuple(prompt[at : at + size]), blocks, GREEDY if at + size >= len(prompt) else None),))
+        for at in range(0, len(prompt), size)
+    ]
+
+
+def time_decode(runner: ModelRunner, scale: Scale, prompts: list[list[int]], device: str) -> float:
+    tables = [table(runner, row, scale.context + scale.num_steps) for row in range(len(prompts))]
+    for prompt, blocks in zip(prompts, tables, strict=True):
+        run(runner, prefill_plans(runner, prompt[: scale.context], blocks))
+    plans = []
+    for step in range(scale.num_steps):
+        carries = step > 0 and runner.info.depth > 1
+        rows = (Row(r, scale.context + step, (1,), b, GREEDY, r if carries else None) for r, b in enumerate(tables))
+        plans.append(StepPlan(tuple(rows)))
+    return best_seconds(partial(run, runner, plans), device) / scale.num_steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--attention", choices=["auto", "flash-attn", "flash-attn-4", "triton"], default="auto")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
+    parser.add_argument("--compile", action="store_true", help="transformers decodes compiled, with a static cache")
+    parser.add_argument("--tiny", action="store_true", help="a model of two small layers")
+    options = parser.parse_args()
+    scale, device = TINY if options.tiny else FULL, options.device
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device; `--tiny --device cpu` tries the script without one")
+    spec = scale.spec
+    torch.manual_seed(0)
+    tokens = torch.randint(spec.vocab_size, (max(options.batches), max(scale.prompts)))
+
+    bandwidth, flops = ceilings(scale.side, device)
+    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    print(f"{name}, torch {torch.__version__}: {bandwidth / 1e9:,.0f} GB/s, {flops / 1e12:,.2f} TFLOP/s")
+    their_prefill, their_decode, their_logits, weights = time_transformers(scale, tokens, options)
+    gc.collect()
+    runner, prompts = load(scale, weights, options), tokens.tolist()
+    (check,) = prefill_plans(runner, prompts[0][: scale.context], table(runner, 0, scale.context))
+    error = (runner.logits(check)[0] - their_logits).norm() / their_logits.norm()
+    print(
+        f"{runner.info.backend}, whose logits differ from transformers' by {error:.1%}", *runner.info.notices, sep="\n"
+    )
+
+    def report(case: str, count: int, ours: float, theirs: float, share: float, target: float | None) -> None:
+        shares = f"{share:.0%} | " + (f"{target:.0%}" if target else "")
+        print(f"| {case} | {count / ours:,.0f} | {shares} | {count / theirs:,.0f} | {theirs / ours:.2f}x |")
+
+    print("\n| Case | Tokens/s | Of the ceiling | Target | transformers | Ratio |\n|---|---|---|---|---|---|")
+    for batch, theirs in zip(options.batches, their_decode, strict=True):
+        ours = time_decode(runner, scale, prompts[:batch], device)
+        share = decode_bytes(spec, batch * (scale.context + scale.num_steps / 2)) / ours / bandwidth
+        report(f"decode, batch {batch} (bandwidth)", batch, ours, theirs, share, BANDWIDTH_TARGET * (batch == 1))
+    for length, theirs in zip(scale.prompts, their_prefill, strict=True):
+        plans = prefill_plans(runner, prompts[0][:length], table(runner, 0, length))
+        ours = best_seconds(partial(run, runner, plans), device)
+        share = prefill_flops(spec, length) / ours / flops
+        report(f"prefill, {length:,} tokens (matrix rate)", length, ours, theirs, share, MATRIX_TARGET)
+
+
+if __name__ == "__main__":
+    main()
