@@ -65,6 +65,13 @@ def test_graphs_pad_reuse_their_buffers_and_write_only_real_slots(gpu, llama, mo
     assert gpu is None or gpu.num_replays == 5
 
 
+def test_guesses_are_rows_of_one_sequence_in_one_graph(gpu, attention, llama):
+    runner = load(llama, attention=attention)
+    logits(runner, TOKENS[:2], (1,))
+    found = runner.logits(plan(Row(0, 2, TOKENS[2:3], (1,)), Row(0, 3, TOKENS[3:4], (1,))))
+    assert_close(found, oracle(llama, TOKENS[:4])[2:], "float16")
+
+
 def test_steps_planned_ahead_generate_the_oracles_tokens(gpu, llama):
     runner = load(llama, dtype="float32", max_batch=3, kv={"block_size": 4})
     assert runner.info.depth == 2
