@@ -32,7 +32,7 @@ def align(rows: Sequence[Sequence[str]]) -> str:
 def check_plot(path: Path) -> None:
     """Call this before measuring, so that nobody waits for a plot that cannot be written."""
     if find_spec("matplotlib") is None:
-        raise RequestError("a plot needs matplotlib: pip install 'kvbaton[plot]'")
+        raise RequestError("a plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise RequestError(f"cannot write a plot to {path}: name a .png, .svg or .pdf in a folder that exists")
 

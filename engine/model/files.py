@@ -43,8 +43,12 @@ class ModelFiles:
         with _explained(self.name, file):
             try:
                 return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
-            except errors.RemoteEntryNotFoundError:
-                return None
+            except errors.EntryNotFoundError as error:
+                # A mirror's plain 404 lacks the hub's own header, and so comes wrapped as a failure to connect.
+                answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+                if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code == 404:
+                    return None
+                raise
 
     def require(self, file: str) -> Path:
         """Download a file. The hub's library shows progress, and locks so that only one process does the work."""

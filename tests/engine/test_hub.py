@@ -31,7 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         elif revision not in ("main", COMMIT):
             problem = 404, "RevisionNotFound"
         elif not file.is_file():
-            problem = 404, "EntryNotFound"
+            problem = 404, self.server.absent
         elif self.server.gated and name.endswith(".safetensors"):
             problem = 403, "GatedRepo"
         else:
@@ -54,6 +54,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder, server.gated, server.requests = shard(tiny_checkpoint(tmp_path / "repo")), False, []
+    server.absent = "EntryNotFound"
     (server.folder / "stray.safetensors").write_bytes(b"not wanted")
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -97,6 +98,11 @@ def test_a_cached_model_needs_no_hub(hub, monkeypatch, outage):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline mode")
     assert open_checkpoint(MODEL)[0] == checkpoint
     assert fetch_weights(checkpoint) == folder
+
+
+def test_a_mirror_may_answer_a_plain_404_for_an_optional_file(hub):
+    hub.absent = ""
+    assert open_checkpoint(MODEL)[0].weight_files == SHARDS
 
 
 def test_an_uncached_model_offline(hub, monkeypatch):

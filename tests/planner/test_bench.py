@@ -87,7 +87,7 @@ def test_a_sweep_as_a_table_and_a_plot(peer, capsys, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["solo", "--plot", "plot.png"], "kvbaton[plot]"),
+        (["solo", "--plot", "plot.png"], "pip install matplotlib"),
         (["sol"], "none of solo"),
         (["solo", "--requests", "0"], "at least 1"),
         (["solo", "--requests", "1", "--rate", "auto"], "at least 2"),
