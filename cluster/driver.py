@@ -130,11 +130,14 @@ def _probe(runner: Runner, max_positions: int) -> Iterator[tuple[StepPlan, float
     short = min(chunk, 16)
     far = min(1024, limit - short)
     blocks = tuple(map(BlockId, range(-(-max(far + short, chunk) // info.block_size))))
-    shapes = [(1, 0, 1), (1, 0, 1), (1, 0, chunk), (min(8, info.max_batch), 0, 1), (1, far, short), (1, far, 1)]
-    for index, (num_rows, start, num_tokens) in enumerate(shapes):
+    shapes = [(1, 0, 1), (1, 0, chunk), (min(8, info.max_batch), 0, 1), (1, far, short), (1, far, 1)]
+    for num_rows, start, num_tokens in shapes:
         plan = StepPlan((Row(SequenceId(-1), start, (0,) * num_tokens, blocks, Draw(Sampling(), 0)),) * num_rows)
-        began_s = time.perf_counter()
-        runner.launch(plan)
-        runner.collect()
-        if index:  # the first step pays for one-time set-up
-            yield plan, (time.perf_counter() - began_s) * 1000
+        yield plan, min(_time_ms(runner, plan) for _ in range(2))  # a shape's first step may pay for set-up
+
+
+def _time_ms(runner: Runner, plan: StepPlan) -> float:
+    began_s = time.perf_counter()
+    runner.launch(plan)
+    runner.collect()
+    return (time.perf_counter() - began_s) * 1000
