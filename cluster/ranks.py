@@ -72,7 +72,7 @@ class Leader:
     def launch(self, plan: StepPlan) -> None:
         if self._followers:
             rows = tuple(replace(row, draw=row.draw and _ANY_DRAW) for row in plan.rows)
-            data = wire.frame(_Step(StepPlan(rows)))
+            data = wire.frame(_Step(StepPlan(rows, copies=plan.copies)))
             for follower in self._followers:
                 follower.sendall(data)
         self._runner.launch(plan)

@@ -81,7 +81,7 @@ def with_guesses(plan: StepPlan, guesses: list[list[int]]) -> StepPlan:
             assert row.draw is not None
             draw = Draw(row.draw.sampling, row.draw.position + ahead)
             rows.append(Row(row.sequence_id, row.start + ahead, (token,), row.blocks, draw))
-    return StepPlan(tuple(rows), plan.retired)
+    return StepPlan(tuple(rows), plan.retired, plan.copies)
 
 
 def verify(guesses: list[list[int]], results: list[RowResult], guess_ms: float) -> list[RowResult]:

@@ -57,6 +57,7 @@ def _ratio(value: Any) -> Any:
 Count = Annotated[int, Field(gt=0), BeforeValidator(_no_bool)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
 Size = Annotated[int, Field(gt=0), BeforeValidator(_size)]
+SizeOrNothing = Annotated[int, Field(ge=0), BeforeValidator(_size)]
 Text = Annotated[str, Field(min_length=1)]
 Place = Annotated[Text, BeforeValidator(lambda value: str(value) if isinstance(value, PurePath) else value)]
 AutoCount = Annotated[Count | None, BeforeValidator(_auto)]  # None is `auto`
@@ -96,6 +97,20 @@ class Kv(Section):
     block_size: AutoCount = None
     memory: Annotated[Size | None, BeforeValidator(_auto)] = None
     gpu_memory_utilization: Annotated[Amount, Field(le=1)] = 0.9
+    dtype: Annotated[Literal["auto", "fp8", "int8", "int4", "int2"], BeforeValidator(_fold)] = "auto"
+    host_memory: SizeOrNothing = 0
+    disk_path: Place | None = None
+    disk_size: SizeOrNothing = 0
+    window: Count | None = None
+    sink_tokens: Annotated[int, Field(ge=0), BeforeValidator(_no_bool)] = 0
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if bool(self.disk_path) != bool(self.disk_size):
+            raise ValueError("needs both disk_path and disk_size, or neither")
+        if self.sink_tokens and not self.window:
+            raise ValueError("has sink_tokens, which mean nothing without a window")
+        return self
 
 
 class Server(Section):

@@ -37,6 +37,9 @@ class Request(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""
     score_prompt: bool = False  # report the prompt's own logprobs; this bypasses the prefix cache
     background: bool = False  # a job's item, which gives way to interactive requests
+    # Other requests begin with these same tokens, or with one more: the choices of one prompt, or a beam's next steps.
+    # Those submitted together run on one worker, and share even the partial last block, by copying it.
+    forks: bool = False
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

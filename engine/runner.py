@@ -42,6 +42,8 @@ class ModelRunner:
 
     def launch(self, plan: StepPlan) -> None:
         rows = plan.rows
+        for source, target in plan.copies:
+            self.copy_block(source, target)
         hidden = self._decoder.run(self._batch(rows))
         if self._sampler is None:
             self._launched.append(_Launched([()] * len(rows), [], None, self._mark()))

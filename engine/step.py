@@ -22,7 +22,8 @@ class Row(Struct, frozen=True):
     """One sequence's share of a step: a chunk of its prompt, or one token to decode.
 
     The runner writes KV for positions `start` to `start + len(token_ids)` and attends to all that come before.
-    Position p is slot `p % block_size` of `blocks[p // block_size]`. The table may be longer than needed.
+    Position p is slot `p % block_size` of `blocks[p // block_size]`. The table may be longer than needed. Where a
+    block lies wholly outside `RunnerInfo.window` and the sinks, its entry names some other sequence's block.
     """
 
     sequence_id: SequenceId
@@ -44,6 +45,7 @@ class Row(Struct, frozen=True):
 class StepPlan(Struct, frozen=True):
     rows: tuple[Row, ...]  # never empty; rows that decode come before chunks
     retired: tuple[SequenceId, ...] = ()  # gone from this worker, so whatever the sampler keeps for them can go
+    copies: tuple[tuple[BlockId, BlockId], ...] = ()  # (source, target) of whole blocks, copied before any row runs
 
 
 class Guesses(Struct, frozen=True):
@@ -73,6 +75,8 @@ class RunnerInfo(Struct, frozen=True):
     chunk_tokens: int  # the most prefill tokens in a plan; rows that decode come on top
     depth: int = 1  # how many plans may be launched and not yet collected
     max_guesses: int = 0  # in one row; above 0 only with a depth of 1
+    window: int | None = None  # the widest, if every layer slides: how many positions a token sees, its own included
+    sink_tokens: int = 0  # how many first positions every token sees besides
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
 
 
