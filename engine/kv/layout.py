@@ -6,6 +6,8 @@ from ..errors import StartError
 from ..model.spec import ModelSpec
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+CODE_BITS = {"fp8": 8, "int8": 8, "int4": 4, "int2": 2}
+SCALE_BYTES = 2  # each quantized key and value has one bfloat16 scale
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,29 @@ class KvLayout:
     spec: ModelSpec  # the rank's shard
     dtype: str
     block_size: int
+    kv_dtype: str = "auto"  # a key of CODE_BITS, or "auto" for KV in `dtype`
+
+    def __post_init__(self) -> None:
+        if self.quantized and self.spec.head_dim % 16:
+            raise StartError(
+                f"kv.dtype is {self.kv_dtype}, which needs a head_dim that is a multiple of 16, and this model's is "
+                f"{self.spec.head_dim}: set kv.dtype to auto"
+            )
+
+    @property
+    def quantized(self) -> bool:
+        return self.kv_dtype != "auto"
+
+    @property
+    def vector_bytes(self) -> int:
+        """Of one head's key, or value, for one token."""
+        if self.quantized:
+            return self.spec.head_dim * CODE_BITS[self.kv_dtype] // 8 + SCALE_BYTES
+        return self.spec.head_dim * DTYPE_BYTES[self.dtype]
 
     @property
     def token_bytes(self) -> int:
-        return 2 * self.spec.num_layers * self.spec.num_kv_heads * self.spec.head_dim * DTYPE_BYTES[self.dtype]
+        return 2 * self.spec.num_layers * self.spec.num_kv_heads * self.vector_bytes
 
     @property
     def block_bytes(self) -> int:

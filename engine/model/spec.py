@@ -22,10 +22,22 @@ class ModelSpec:
     biased: tuple[str, ...] = ()  # the projections that add a bias, such as "q_proj"
     tied_head: bool = False
     dtype: str = "bfloat16"  # as the checkpoint declares it
+    sink_tokens: int = 0  # how many first positions every token sees, in every layer, beside its window
 
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def window(self) -> int | None:
+        """The widest, if every layer slides."""
+        return None if None in self.windows else max(window or 0 for window in self.windows)
+
+    def narrowed(self, window: int | None, sink_tokens: int) -> "ModelSpec":
+        """The model as `kv.window` and `kv.sink_tokens` make it."""
+        if window is None:
+            return self
+        return replace(self, windows=tuple(min(own or window, window) for own in self.windows), sink_tokens=sink_tokens)
 
     def shard(self, num_ranks: int) -> "ModelSpec":
         """The sizes that one of `num_ranks` ranks holds. KV heads are replicated when ranks outnumber them."""
