@@ -10,11 +10,10 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
 
 from ..engine.cost import CostFit
-from ..engine.request import Sampling
-from ..engine.step import BlockId, Draw, Row, Runner, SequenceId, StepPlan
+from ..engine.probe import probe
+from ..engine.step import Runner
 from ..transfer.link import Links
 from ..transfer.messages import Move, WorkerId
 from . import wire
@@ -27,7 +26,7 @@ _RECONNECT_S = 0.2
 class Driver:
     def __init__(self, worker_id: WorkerId, runner: Runner, max_positions: int) -> None:
         self._runner = runner
-        self._worker = Worker(worker_id, runner.info, CostFit(_probe(runner, max_positions)))
+        self._worker = Worker(worker_id, runner.info, CostFit(probe(runner, max_positions)))
         self._changed = threading.Condition()
         self._connection: socket.socket | None = None
         self._held_back: list[Move | Forget] = []
@@ -120,24 +119,3 @@ class Driver:
         if (report := self._worker.report()) and self._connection:
             with contextlib.suppress(OSError):  # the listening thread will find the connection broken too
                 self._connection.sendall(wire.frame(report))
-
-
-def _probe(runner: Runner, max_positions: int) -> Iterator[tuple[StepPlan, float]]:
-    """Time a few steps of different shapes on the empty pool. This also warms the runner up."""
-    info = runner.info
-    limit = min(max_positions, info.num_blocks * info.block_size)
-    chunk = min(info.chunk_tokens, max(64, info.chunk_tokens // 8), limit)
-    short = min(chunk, 16)
-    far = min(1024, limit - short)
-    blocks = tuple(map(BlockId, range(-(-max(far + short, chunk) // info.block_size))))
-    shapes = [(1, 0, 1), (1, 0, chunk), (min(8, info.max_batch), 0, 1), (1, far, short), (1, far, 1)]
-    for num_rows, start, num_tokens in shapes:
-        plan = StepPlan((Row(SequenceId(-1), start, (0,) * num_tokens, blocks, Draw(Sampling(), 0)),) * num_rows)
-        yield plan, min(_time_ms(runner, plan) for _ in range(2))  # a shape's first step may pay for set-up
-
-
-def _time_ms(runner: Runner, plan: StepPlan) -> float:
-    began_s = time.perf_counter()
-    runner.launch(plan)
-    runner.collect()
-    return (time.perf_counter() - began_s) * 1000

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kvbaton.cluster.driver import _probe
 from kvbaton.engine.backends.cuda import graphs
+from kvbaton.engine.probe import probe
 from kvbaton.engine.request import Sampling
 from kvbaton.engine.step import Draw, Row, StepPlan
 from tests.checkpoints import tiny_checkpoint
@@ -116,7 +116,7 @@ def test_launching_never_waits_for_the_card(real_gpu, llama):
 
 def test_the_drivers_probes_leave_nothing_that_matters(gpu, llama):
     runner = load(llama, chunk_tokens=4, kv={"memory": "8KiB", "block_size": 8})
-    assert len(list(_probe(runner, 8))) == 5
+    assert len(list(probe(runner, 8))) == 5
     assert_close(logits(runner, TOKENS[:5], (0,)), oracle(llama, TOKENS[:5]), "float16")
     keys, values = runner.lookup(1, [0], 5)
     assert keys.shape == values.shape == (5, 2, 16) and torch.equal(
