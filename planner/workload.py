@@ -66,6 +66,15 @@ class Workload:
         tokens += _random_tokens((seed, 1, index), max(0, arrival.num_prompt_tokens - len(tokens)))
         return tokens[: arrival.num_prompt_tokens]
 
+    def outline(self, index: int) -> tuple[int, ...]:
+        """A prompt that shares just what `prompt` shares. It is far cheaper to make, but no model could read it."""
+        arrival = self.arrivals[index]
+        tokens: list[int] = []
+        for place, segment in enumerate(arrival.segments, start=1):
+            tokens += [segment % 2**31 * 2] * (round(place * self.segment_tokens) - len(tokens))
+        tokens += [2 * index + 1] * (arrival.num_prompt_tokens - len(tokens))
+        return tuple(tokens[: arrival.num_prompt_tokens])
+
 
 def _random_tokens(seed: tuple[int, ...], count: int) -> list[int]:
     return list(np.random.default_rng(seed).integers(*_TOKEN_IDS, size=count).tolist())
