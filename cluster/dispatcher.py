@@ -34,6 +34,7 @@ class Roster:
     """What the supervisor needs in order to keep the right workers alive, and to restart the head."""
 
     config: Config
+    num_workers: int  # wanted now
     members: frozenset[WorkerId]
     dismissed: frozenset[WorkerId]
 
@@ -67,10 +68,13 @@ class _Stream:
 class Dispatcher:
     """The cluster's `Service`."""
 
-    def __init__(self, config: Config, max_positions: int, epoch: int) -> None:
+    def __init__(self, config: Config, max_positions: int, epoch: int, num_workers: int = 0) -> None:
+        """`num_workers` is how many the last router wanted, if the config leaves that open."""
         self.latencies = Latencies()
         self._router = Router(config, max_positions, epoch)
-        self._num_awaited = config.workers if epoch == 0 else 1  # before the first request is taken
+        self._balancer = self._router.balancer
+        self._balancer.num_workers = max(self._balancer.num_workers, num_workers)
+        self._num_awaited = self._balancer.num_workers if epoch == 0 else 1  # before the first request is taken
         self._draining = False
         self._streams: dict[RequestId, _Stream] = {}
         self._connections: dict[WorkerId, asyncio.Transport] = {}
@@ -103,7 +107,7 @@ class Dispatcher:
 
     def apply(self, changes: Mapping[str, Any]) -> None:
         self._router.reconfigure(self.config.changed(changes))
-        log.info("now %s workers, ratio %s, %s", self.config.workers, self.config.ratio or "1:1", self.config.slo)
+        log.info("now workers %s, ratio %s, %s", self.config.workers, self.config.ratio or "1:1", self.config.slo)
         self._roster_changed.set()
         self._flush()
 
@@ -126,7 +130,8 @@ class Dispatcher:
         await self._roster_changed.wait()
         timer.cancel()
         self._roster_changed.clear()
-        return Roster(self.config, frozenset(self._router.members), frozenset(self._router.dismissed))
+        router = self._router
+        return Roster(self.config, self._balancer.num_workers, frozenset(router.members), frozenset(router.dismissed))
 
     async def drain(self) -> None:
         """Refuse new requests, and give interactive ones until `timeouts.drain_s` to finish. Jobs resume later."""
@@ -141,7 +146,7 @@ class Dispatcher:
         if joined := self._router.join(hello):
             log.info("worker %d joined: %s, %d KV blocks", hello.worker_id, hello.info.backend, hello.info.num_blocks)
             self._connections[hello.worker_id] = transport
-            if len(self._router.members) >= min(self._num_awaited or 0, self.config.workers or 0):
+            if len(self._router.members) >= min(self._num_awaited, self._balancer.num_workers):
                 self._num_awaited = 0
         self._roster_changed.set()
         self._flush()
@@ -179,6 +184,8 @@ class Dispatcher:
             self._roster_changed.set()
         while router.notes:
             log.warning(router.notes.pop(0))
+        while self._balancer.notes:
+            log.info(self._balancer.notes.pop(0))
 
 
 class _Connection(asyncio.Protocol):

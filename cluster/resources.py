@@ -13,7 +13,8 @@ _TOKEN_SHARE = 0.01  # of a resource that workers share rather than reserve
 @dataclass(frozen=True)
 class Demand:
     device: Literal["cpu", "cuda"]
-    num_workers: int
+    num_workers: int  # at the start
+    most_workers: int
     num_ranks: int  # in each worker, all on one node
     cpus: float  # for each rank
     gpus: float
@@ -23,12 +24,14 @@ class Demand:
         num_gpus = 0 if config.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
         cpus = _TOKEN_SHARE if embedded else 1.0  # on one's own machine, workers may outnumber cores
         written, num_ranks = config.written_workers, config.tensor_parallel
+        most = config.most_workers
         if config.device == "cpu" or (config.device == "auto" and not num_gpus):
-            return cls("cpu", written or 2, num_ranks, cpus, 0.0)
+            return cls("cpu", written or 2, most or 2, num_ranks, cpus, 0.0)
         # An existing Ray that is asked for several workers may have more GPUs on the way, so it does not share one.
         if num_gpus <= 1 and num_ranks == 1 and (embedded or written is None):
-            return cls("cuda", written or 2, 1, cpus, _TOKEN_SHARE)
-        return cls("cuda", written or max(1, num_gpus // num_ranks), num_ranks, cpus, 1.0)
+            return cls("cuda", written or 2, most or 2, 1, cpus, _TOKEN_SHARE)
+        num_fitting = max(1, num_gpus // num_ranks)
+        return cls("cuda", written or num_fitting, most or num_fitting, num_ranks, cpus, 1.0)
 
     @property
     def shares_gpu(self) -> bool:
@@ -36,7 +39,7 @@ class Demand:
 
     @property
     def needs_nccl(self) -> bool:
-        return self.gpus == 1 and self.num_workers * self.num_ranks > 1
+        return self.gpus == 1 and self.most_workers * self.num_ranks > 1
 
     @property
     def bundle(self) -> dict[str, float]:

@@ -22,6 +22,7 @@ from ..engine.step import RunnerInfo, SequenceId
 from ..transfer.broker import Broker
 from ..transfer.messages import Message, Moved, Pinned, Want, WorkerId
 from . import messages as m
+from .balance import Balancer
 from .life import Life, RequestId, Route, Stage
 from .members import Member, Role, assign_roles
 from .routing import Prices, pick_route
@@ -58,6 +59,7 @@ class Router:
         self.dismissed: dict[WorkerId, str] = {}  # with the reason; these must be stopped, and may not join again
         self.totals = Totals()
         self.notes: list[str] = []  # for the log
+        self.balancer = Balancer(config)
         self._max_positions = config.max_model_len or max_positions
         self._info: RunnerInfo | None = None  # that of the smallest pool
         self._prices: Prices | None = None
@@ -181,6 +183,7 @@ class Router:
         self._queue.remove(life)
         self._attempts[sequence_id] = life
         life.begin_attempt(sequence_id, route, self._prices.step)
+        self.balancer.charge(route.prefiller.prefill_ms[sequence_id])
 
     def _see_off_leavers(self, now_ms: float) -> None:
         """A leaving worker's streams are replayed with it as their prefill worker, so their KV moves by handoff."""
@@ -208,9 +211,9 @@ class Router:
     # Workers.
 
     def reconfigure(self, config: Config) -> None:
-        assert config.workers
         self.config = config
-        assign_roles(list(self.members.values()), config.ratio, config.workers)
+        self.balancer.settle(config)
+        assign_roles(list(self.members.values()), self.balancer.ratio, self.balancer.num_workers)
         self._ping()
 
     def join(self, hello: m.Hello) -> bool:
@@ -237,7 +240,9 @@ class Router:
             if reason := member.vitals.tick():
                 self.lose(member.id, reason, now_ms)
         self._reprice()
-        self._ping()
+        if self._prices:
+            self.balancer.tick(self.members.values(), self._queue, self._prices, self.totals.output_tokens)
+        self.reconfigure(self.config)  # which pings
         self._deserted_s = 0.0 if self.members else self._deserted_s + TICK_S
         if self._deserted_s > _MAX_DESERTED_S:
             for life in list(self._queue):

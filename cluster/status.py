@@ -12,12 +12,15 @@ from .router import Router
 
 
 def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, Any]:
-    config = router.config
+    config, balancer = router.config, router.balancer
     members = sorted(router.members.values(), key=lambda member: member.id)
     return {
         "model": config.served_model_name or config.model,
-        "ratio": COLOCATED if config.workers == 1 else config.ratio or "1:1",
-        "wanted_workers": config.workers,
+        "ratio": COLOCATED if config.most_workers == 1 else config.ratio or "1:1",
+        "wanted_workers": balancer.num_workers,
+        "worker_range": {"min": config.written_workers, "max": config.most_workers},
+        "load": {role: round(workers, 2) for role, workers in asdict(balancer.load).items()},
+        "last_change": balancer.last_change,
         "slo": config.slo.model_dump(),
         "max_model_len": router.max_model_len if members else None,
         "queued": router.num_queued,

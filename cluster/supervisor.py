@@ -46,6 +46,7 @@ class HeadSpec:
     http_port: int
     directory: Path  # what relative paths in the config start from
     epoch: int = 0
+    num_workers: int = 0  # that the last head wanted
     checkpoint: Checkpoint | None = None
 
 
@@ -83,7 +84,7 @@ class Supervisor:
     async def start(self, config: Config) -> int:
         """Returns the HTTP port, once every worker serves."""
         self._demand = demand = await self._wait_for_nodes(config)
-        config = config.model_copy(update={"workers": demand.num_workers})
+        config = config.model_copy(update={"workers": config.workers or demand.num_workers})
         address = wire.Address(ray.util.get_node_ip_address(), 0, secrets.token_bytes(32))
         crews: list[Crew] = []
         crews += [Crew(WorkerId(next(self._worker_ids)), demand, crews) for _ in range(demand.num_workers)]
@@ -137,7 +138,9 @@ class Supervisor:
             free = ray._private.state.available_resources_per_node().values()
             nodes = [node["Resources"] for node in ray.nodes()] if self._embedded else list(free)
             demand = Demand.of(config, nodes, self._embedded)
-            if (shortfall := demand.shortfall(nodes)) is None:
+            # No node will ever join an embedded Ray, so it needs room for as many workers as there may be.
+            fullest = replace(demand, num_workers=demand.most_workers) if self._embedded else demand
+            if (shortfall := fullest.shortfall(nodes)) is None:
                 return demand
             if (left_s := deadline - time.monotonic()) <= 0:
                 hint = "" if self._embedded else f", after waiting timeouts.start_s ({config.timeouts.start_s:g} s)"
@@ -156,14 +159,17 @@ class Supervisor:
         roster: Roster = await asyncio.wait_for(
             asyncio.ensure_future(self._head.roster.remote(_POLL_S)), _HEAD_SILENCE_S
         )
-        self._spec = replace(self._spec, config=roster.config)
+        self._spec = replace(self._spec, config=roster.config, num_workers=roster.num_workers)
         return roster
 
     async def _load(self, crew: Crew, site: Site, sites: list[Site]) -> RunnerInfo:
         assert self._spec.checkpoint
         demand = self._demand
         num_ranks_here = demand.num_ranks * sum(other.node == site.node for other in sites)
-        share = 1 / num_ranks_here if demand.device == "cpu" or demand.shares_gpu else 1.0
+        num_sharing = max(
+            num_ranks_here, demand.most_workers if demand.shares_gpu else 0
+        )  # leave room for those to come
+        share = 1 / num_sharing if demand.device == "cpu" or demand.shares_gpu else 1.0
         placement = Placement(demand.device, max(1, site.num_cores // num_ranks_here), share, self._vector_path)
         return await crew.load(self._spec.checkpoint, self._spec.config, placement)
 
@@ -181,17 +187,16 @@ class Supervisor:
         log.info("workers: %s, on %s", split, infos[0].backend)
 
     def _reconcile(self, roster: Roster) -> None:
-        assert roster.config.workers
         for crew, task in list(self._crews.items()):
-            surplus = not crew.serving and len(self._crews) > roster.config.workers
+            surplus = not crew.serving and len(self._crews) > roster.num_workers
             # One that never reaches the router, or does not come back to a new one, is frozen or cut off.
             if crew.id in roster.members or not crew.serving:
                 crew.num_absences = 0
             crew.num_absences += 1
             absent = crew.num_absences * _POLL_S > roster.config.timeouts.step_s + _HEAD_SILENCE_S
             if task.done() or crew.id in roster.dismissed or surplus or absent:
-                self._retire(crew, failed=len(self._crews) <= roster.config.workers)
-        while len(self._crews) < roster.config.workers:
+                self._retire(crew, failed=len(self._crews) <= roster.num_workers)
+        while len(self._crews) < roster.num_workers:
             crew = Crew(WorkerId(next(self._worker_ids)), self._demand, self._crews)
             self._crews[crew] = asyncio.create_task(self._bring_up(crew, self._backoff.delay_s))
 

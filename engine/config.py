@@ -7,11 +7,20 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from .errors import ConfigError
 
+AUTO = "auto"
 COLOCATED = "colocated"
 NGRAM = "ngram"
 LIVE_KEYS = ("workers", "ratio", "slo")
@@ -33,7 +42,7 @@ def _no_bool(value: Any) -> Any:
 
 
 def _auto(value: Any) -> Any:
-    return None if _fold(value) == "auto" else value
+    return None if _fold(value) == AUTO else value
 
 
 def _size(value: Any) -> Any:
@@ -46,11 +55,13 @@ def _size(value: Any) -> Any:
 
 
 def _ratio(value: Any) -> Any:
-    if _fold(value) in (None, COLOCATED):
+    if _fold(value) in (None, COLOCATED, AUTO):
         return _fold(value)
     match = re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", value) if isinstance(value, str) else None
     if match is None or not int(match[1]) or not int(match[2]):
-        raise ValueError(f"should be prefill:decode with at least one of each, such as '1:3', or '{COLOCATED}'")
+        raise ValueError(
+            f"should be '{COLOCATED}', '{AUTO}' or prefill:decode with at least one of each, such as '1:3'"
+        )
     return f"{int(match[1])}:{int(match[2])}"
 
 
@@ -77,6 +88,23 @@ class Section(BaseModel):
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise ValueError(f"gives '{twice[0]}' twice")
         return dict(zip(keys, value.values(), strict=True))
+
+
+class WorkerRange(Section):
+    min: Count = 1
+    max: Count
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"has min {self.min}, which is more than max {self.max}")
+        return self
+
+
+def _workers(value: Any) -> Any:
+    """Picks the form first, so that a mistake is explained once and not for each."""
+    form: Any = WorkerRange if isinstance(value, Mapping | WorkerRange) else AutoCount
+    return TypeAdapter(form).validate_python(value)
 
 
 class Slo(Section):
@@ -137,13 +165,14 @@ class Timeouts(Section):
     step_s: Amount = 120  # and so is one whose step takes this long
     transfer_s: Amount = 30
     drain_s: Amount = 30
+    idle_s: Amount = 300  # for which a worker has to be spare before it is removed
 
 
 class Config(Section):
     model: Place
     revision: Text | None = None
     served_model_name: Text | None = None
-    workers: AutoCount = None
+    workers: Annotated[int | WorkerRange | None, BeforeValidator(_workers)] = None
     ratio: Annotated[str | None, BeforeValidator(_ratio)] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_fold)] = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_fold)] = "auto"
@@ -172,7 +201,7 @@ class Config(Section):
         """This config with live changes. Any other key may be given too, but only with the value that it has."""
         given = self.parse({"model": self.model} | {_fold(key): value for key, value in changes.items()})
         old, new = _flatten(self.model_dump()), _flatten(given.model_dump(exclude_unset=True))
-        if fixed := [key for key in new if new[key] != old[key] and key.partition(".")[0] not in LIVE_KEYS]:
+        if fixed := [key for key in new if key.partition(".")[0] not in LIVE_KEYS and new[key] != old[key]]:
             raise ConfigError(f"changing {', '.join(fixed)} needs a restart; only {', '.join(LIVE_KEYS)} change live")
         slo = self.slo.model_copy(update=given.slo.model_dump(exclude_unset=True))
         ratio = given.ratio if "ratio" in new else self.ratio
@@ -180,17 +209,21 @@ class Config(Section):
 
     @property
     def written_workers(self) -> int | None:
-        """`workers`, or else the counts of a written ratio. None leaves the number to the hardware."""
-        if self.workers is None and self.ratio is not None and self.ratio != COLOCATED:
+        """How many start: `workers`, its `min`, or the counts of a written ratio. None leaves it to the hardware."""
+        if self.workers is None and self.ratio is not None and self.ratio not in (COLOCATED, AUTO):
             return sum(map(int, self.ratio.split(":")))
-        return self.workers
+        return self.workers.min if isinstance(self.workers, WorkerRange) else self.workers
+
+    @property
+    def most_workers(self) -> int | None:
+        return self.workers.max if isinstance(self.workers, WorkerRange) else self.written_workers
 
 
 def num_prefill_workers(ratio: str | None, num_workers: int) -> int:
     """How many of the workers only prefill: the ratio, rounded to keep one of each role. 0 means colocated."""
     if ratio == COLOCATED or num_workers < 2:
         return 0
-    prefill, decode = map(int, (ratio or "1:1").split(":"))
+    prefill, decode = map(int, ratio.split(":")) if ratio and ratio != AUTO else (1, 1)
     return min(max(1, math.floor(num_workers * prefill / (prefill + decode) + 0.5)), num_workers - 1)
 
 
@@ -204,8 +237,9 @@ def _keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         keys[prefix + name] = field.annotation
-        if isinstance(field.default, Section):
-            keys |= _keys(type(field.default), f"{prefix}{name}.")
+        for kind in get_args(field.annotation) or [field.annotation]:
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys |= _keys(kind, f"{prefix}{name}.")
     return keys
 
 

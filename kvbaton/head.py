@@ -45,7 +45,7 @@ class Head:
             if not draft_tokenizer.get_vocab().items() <= tokenizer.get_vocab().items():
                 raise StartError(f"speculation.draft is {draft_model}, whose vocabulary is not that of {config.model}")
             checkpoint = replace(checkpoint, draft=draft)
-        self._dispatcher = Dispatcher(config, checkpoint.spec.max_positions, spec.epoch)
+        self._dispatcher = Dispatcher(config, checkpoint.spec.max_positions, spec.epoch, spec.num_workers)
         app = create_app(self._dispatcher, checkpoint, tokenizer)
         add_jobs(app, checkpoint)
         add_monitoring(app)

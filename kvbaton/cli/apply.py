@@ -18,7 +18,7 @@ def _run(options: argparse.Namespace) -> None:
     # The file means what it would at a start: a live key that it leaves out goes back to its default.
     changes = config.model_dump(exclude_unset=True) | {"ratio": config.ratio, "slo": config.slo.model_dump()}
     with connect(options.url) as client:
-        status = client.apply(changes | {"workers": config.written_workers})
+        status = client.apply(changes | {"workers": changes.get("workers") or config.written_workers})
     roles = ", ".join(f"{w['id']} {'leaving' if w['leaving'] else w['role']}" for w in status["workers"])
     num_starting = status["wanted_workers"] - len(status["workers"])
     print(f"ratio {status['ratio']}; workers: {roles}" + (f"; {num_starting} starting" if num_starting > 0 else ""))

@@ -79,12 +79,16 @@ def _describe(status: dict[str, Any]) -> str:
         rows.append(list(map(str, (worker["id"], role, worker["node"], worker["pid"], worker["backend"], *counts))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     hits = f"{totals['cached_tokens'] / totals['prompt_tokens']:.0%}" if totals["prompt_tokens"] else "none"
+    load, fewest, most = status["load"], status["worker_range"]["min"], status["worker_range"]["max"]
+    span = f" ({fewest} to {most})" if fewest < most else ""
     lines = [
-        f"{status['model']}: ratio {status['ratio']}, {len(workers)} of {status['wanted_workers']} workers, "
+        f"{status['model']}: ratio {status['ratio']}, {len(workers)} of {status['wanted_workers']} workers{span}, "
         f"{status['queued']} queued",
         "",
         *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
         "",
+        f"load         prompts need {load['prefill']:.1f} workers and streams {load['decode']:.1f}",
+        *([f"last change  {status['last_change']}"] if status["last_change"] else []),
         f"first token  {_latency(status['ttft_ms'], status['slo']['ttft_ms'])}",
         f"token gap    {_latency(status['gap_ms'], status['slo']['gap_ms'])}",
         f"served       {totals['requests']:,} requests, {totals['output_tokens']:,} output tokens",

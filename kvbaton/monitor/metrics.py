@@ -19,7 +19,11 @@ class ClusterCollector(Collector):
         status, latencies = self._service.status(), self._service.latencies
         yield GaugeMetricFamily("kvbaton_ready", "1 if requests can be served.", self._service.ready)
         yield GaugeMetricFamily("kvbaton_queued_requests", "Requests waiting at the router.", status["queued"])
-        yield GaugeMetricFamily("kvbaton_wanted_workers", "Workers that the config asks for.", status["wanted_workers"])
+        yield GaugeMetricFamily("kvbaton_wanted_workers", "Workers that there should be.", status["wanted_workers"])
+        load = GaugeMetricFamily("kvbaton_load_workers", "Workers that the traffic would keep busy.", labels=["role"])
+        for role, num_workers in status["load"].items():
+            load.add_metric([role], num_workers)
+        yield load
         for name, count in status["totals"].items():
             meaning = f"{name.replace('_', ' ').capitalize()} since the router started."
             yield CounterMetricFamily(f"kvbaton_{name}", meaning, count)

@@ -48,6 +48,10 @@ def test_files_as_people_save_them(tmp_path, content):
         ("model: m\nratio: collocated", "'ratio' is 'collocated'.*'colocated'"),
         ("model: m\nratio: 0:2", "at least one of each"),
         ("model: m\nworkers: 0", "'workers' is '0'"),
+        ("model: m\nworkers: {min: 3, max: 2}", "'workers' has min 3, which is more than max 2$"),
+        ("model: m\nworkers: {min: 3}", "'workers.max' is required$"),
+        ("model: m\nworkers: {mim: 1, max: 2}", "did you mean 'workers.min'"),
+        ("model: m\nworkers: {min: 0, max: 2}", "'workers.min' is '0'"),
         ("model: m\nworkers: yes", "'workers' is 'yes'"),
         ("model: m\nkv: {memory: lots}", "such as 512MiB"),
         ("model: m\nslo: {gap_ms: nan}", "slo.gap_ms"),
@@ -93,10 +97,20 @@ def test_only_live_keys_change():
         config.changed({"ratio": "3:1", "model": "other", "kv": {"memory": "1GB"}})
 
 
+def test_a_range_of_workers_and_an_automatic_ratio(tmp_path):
+    config = read(tmp_path, "model: m\nratio: Auto\nworkers: {min: 2, max: 8}")
+    assert (config.ratio, config.written_workers, config.most_workers) == ("auto", 2, 8)
+    assert Config.parse(config.model_dump()) == config
+    fixed = config.changed({"workers": 3})
+    assert (fixed.written_workers, fixed.most_workers) == (3, 3)
+    assert fixed.changed({"workers": {"min": 2, "max": 8}}) == config
+    assert read(tmp_path, "model: m\nratio: auto").written_workers is None
+
+
 def test_every_key_is_documented():
     documented = set(re.findall(r"^\| `([a-z_.]+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
-    keys = set()
-    for name, value in Config(model="m").model_dump().items():
+    keys = {"workers"}
+    for name, value in Config(model="m", workers={"max": 2}).model_dump().items():
         keys |= {f"{name}.{key}" for key in value} if isinstance(value, dict) else {name}
     assert documented == keys
 
