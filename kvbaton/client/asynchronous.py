@@ -29,8 +29,18 @@ class AsyncClient:
         async with aclosing(self.stream(prompt, **settings)) as pieces:
             return Result.join([piece async for piece in pieces])
 
+    async def choices(self, prompt: Prompt, n: int, **settings: Any) -> list[Result]:
+        """`n` answers that share the prompt's KV: samples, or with `use_beam_search` the beams, best first."""
+        return [Result.join(pieces) for pieces in await self._all_pieces(prompt, settings | {"n": n})]
+
     async def stream(self, prompt: Prompt, **settings: Any) -> AsyncGenerator[Piece, None]:
         """The answer token by token. It survives a restart of the router, and closing it cancels the request."""
+        if settings.get("use_beam_search"):  # no token is certain before the end
+            for piece in (await self._all_pieces(prompt, settings))[0]:
+                yield piece
+            return
+        if settings.get("n") not in (None, 1):
+            raise RequestError("`n` should be 1, as this call gives one answer: `choices` gives several")
         path, body = _request(prompt, settings)
         received = list(body.get("resume_token_ids") or ())
         last, finished = None, False
@@ -101,6 +111,28 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _all_pieces(self, prompt: Prompt, settings: Mapping[str, Any]) -> list[list[Piece]]:
+        """Those of each choice. They are streamed for the heartbeat, and a broken stream starts again."""
+        path, body = _request(prompt, settings)
+        choices: dict[int, list[dict[str, Any]]] = {}
+        usage: dict[str, Any] = {}
+
+        def afresh() -> dict[str, Any] | None:
+            if usage:
+                return None
+            choices.clear()
+            return body
+
+        async with aclosing(self._connection.events(path, afresh)) as chunks:
+            async for chunk in chunks:
+                if chunk["choices"]:
+                    choices.setdefault(chunk["choices"][0]["index"], []).append(chunk)
+                else:
+                    usage["usage"] = chunk["usage"]
+        if not usage:
+            raise KvbatonError(f"the stream from {self.url} ended before the answer did")
+        return [[Piece.parse(chunk | usage) for chunk in choices[index]] for index in sorted(choices)]
+
 
 async def _each(items: Iterable[Item]) -> AsyncGenerator[Item, None]:
     for item in items:
@@ -115,8 +147,6 @@ def _request(prompt: Prompt, settings: Mapping[str, Any]) -> tuple[str, dict[str
         path, field = "/v1/chat/completions", "messages"
     else:
         raise RequestError("a prompt is one text, one list of token ids, or one list of messages")
-    if settings.get("n") not in (None, 1):
-        raise RequestError("`n` should be 1, as this call gives one answer: call it once for each")
     ours = {field: prompt, "stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
     # With the seed fixed here, a resumed request draws what the first would have.
     seed = secrets.randbits(63) if settings.get("seed") is None else settings["seed"]

@@ -38,6 +38,10 @@ class Client:
         """One whole answer. `settings` are the HTTP API's fields, such as `max_tokens` and `temperature`."""
         return self._wait(self._client.generate(prompt, **settings))
 
+    def choices(self, prompt: Prompt, n: int, **settings: Any) -> list[Result]:
+        """`n` answers that share the prompt's KV: samples, or with `use_beam_search` the beams, best first."""
+        return self._wait(self._client.choices(prompt, n, **settings))
+
     def stream(self, prompt: Prompt, **settings: Any) -> Generator[Piece, None, None]:
         """The answer token by token. It survives a restart of the router, and leaving it cancels the request."""
         return self._iterate(self._client.stream(prompt, **settings))

@@ -19,6 +19,7 @@ from ..text.prompt import PromptBuilder
 from .answer import Answer
 from .choice import Choice
 from .plan import Endpoint, Plan, Planner
+from .search import open_searches
 from .shapes import Json
 
 T = TypeVar("T")
@@ -55,7 +56,11 @@ class Api:
         if plan.body.resume_token_ids:
             await self.off_loop(len(plan.body.resume_token_ids), choices[0].replay)
         requests = [msgspec.structs.replace(request, background=background) for request in plan.requests]
-        answer = Answer(plan, choices, self._service.open(requests), vocabulary, self.model)
+        if (body := plan.body).use_beam_search:
+            streams = open_searches(self._service, requests[:: body.n], body.n, body.length_penalty)
+        else:
+            streams = self._service.open(requests)
+        answer = Answer(plan, choices, streams, vocabulary, self.model)
         try:
             yield answer
         finally:

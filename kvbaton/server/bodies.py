@@ -23,6 +23,21 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Name = Annotated[str, Meta(pattern="^[a-zA-Z0-9_.:-]{1,128}$")]
 
+# Beam search draws nothing, and ranks token ids by the model's raw logprobs. So each of these fields must be zero,
+# empty or one of the values that change nothing.
+_BESIDE_BEAM_SEARCH: dict[str, tuple[float, ...]] = {
+    "temperature": (1,),
+    "top_p": (1,),
+    "top_k": (-1,),
+    "min_p": (),
+    "presence_penalty": (),
+    "frequency_penalty": (),
+    "repetition_penalty": (1,),
+    "logit_bias": (),
+    "stop": (),
+    "resume_token_ids": (),
+}
+
 
 class Closed(Struct, forbid_unknown_fields=True):
     pass
@@ -64,6 +79,8 @@ class Body(Closed, kw_only=True):
     stop: str | list[str] = []
     stop_token_ids: Annotated[list[Natural], Meta(max_length=256)] = []
     ignore_eos: bool = False
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -80,6 +97,15 @@ class Body(Closed, kw_only=True):
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
+
+    def __post_init__(self) -> None:
+        if not self.use_beam_search:
+            if self.length_penalty != 1:
+                raise ValueError("`length_penalty` needs `use_beam_search` to be true")
+            return
+        for name, harmless in _BESIDE_BEAM_SEARCH.items():
+            if (value := getattr(self, name)) and value not in harmless:
+                raise ValueError(f"`{name}` cannot go with `use_beam_search`: leave it out")
 
 
 class CompletionBody(Body, kw_only=True):

@@ -67,14 +67,17 @@ class Planner:
             prompts = [self._prompts.from_text(p, max_model_len) if isinstance(p, str) else p for p in given]
         budgets = [_max_tokens(body, len(prompt), max_model_len) for prompt in prompts]
         sampling = self._sampling(body, self._grammar(body, tools, thinking))
+        if body.use_beam_search:
+            self._check_search(body, sampling)
         output = self._checked("resume_token_ids", body.resume_token_ids)
         score_prompt = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None and not output
+        forks = body.n > 1
         requests: list[Request] = []
         for prompt, max_tokens in zip(prompts, budgets, strict=True):
             ids = self._checked("prompt", prompt)
             for _ in range(body.n):
                 seeded = msgspec.structs.replace(sampling, seed=_choice_seed(sampling.seed, len(requests)))
-                requests.append(Request(ids, max_tokens, seeded, output, body.cache_salt, score_prompt))
+                requests.append(Request(ids, max_tokens, seeded, output, body.cache_salt, score_prompt, forks=forks))
         vocabulary = self._prompts.vocabulary
         parsed_tags = (TAGS if tools else ()) + (() if thinking is Thinking.OVER else (OPEN, CLOSE))
         hidden_ids = vocabulary.special_ids - {vocabulary.added_ids.get(tag) for tag in parsed_tags}
@@ -86,6 +89,12 @@ class Planner:
             raise RequestError(f"prompts times `n` is {num_choices}, over the limit of {self._limits.n} (limits.n)")
         if body.resume_token_ids and num_choices > 1:
             raise RequestError("`resume_token_ids` needs one prompt and an `n` of 1")
+
+    def _check_search(self, body: Body, sampling: Sampling) -> None:
+        if sampling.grammar is not None:
+            raise RequestError("`use_beam_search` cannot go with a JSON `response_format` or with enforced `tools`")
+        if body.n > (most := self._checkpoint.spec.vocab_size - len(sampling.stop_ids)):
+            raise RequestError(f"`n` asks for {body.n} beams, but only {most} of this model's tokens do not end one")
 
     def _stop_strings(self, body: Body) -> list[str]:
         stop = [body.stop] if isinstance(body.stop, str) else body.stop

@@ -138,6 +138,23 @@ def test_a_stream_resumes_after_the_router_dies(served, client, num_before):
     assert Result.join(pieces) == client.generate(USER, max_tokens=30, seed=first.sampling.seed)
 
 
+def test_choices_are_those_of_http_even_if_the_router_dies(served, client):
+    choose = served.service.choose
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(served.service, "choose", lambda s, out: HANG if len(out) == 4 else choose(s, out))
+        asking = pool.submit(client.choices, "x", 3, max_tokens=8, ignore_eos=True)
+        until(lambda: served.service.streams)
+        served.crash()
+        patch.undo()
+        served.start()
+        results = asking.result()
+    requests = [stream.request for stream in served.service.streams]
+    assert requests[:3] == requests[3:] and all(request.forks for request in requests)
+    answer = served.post(prompt="x", n=3, max_tokens=8, ignore_eos=True, seed=requests[0].sampling.seed).json()
+    assert [result.text for result in results] == [choice["text"] for choice in answer["choices"]]
+    assert {result.usage for result in results} == {Usage(1, 24, 0)}
+
+
 def test_leaving_a_stream_cancels_its_request(served, client):
     served.service.script = [70, 70, HANG]
     for _ in client.stream("x"):

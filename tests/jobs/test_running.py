@@ -54,6 +54,18 @@ def test_items_have_their_own_ids_settings_and_system_prompts(head):
         for messages in ([SYSTEM, *USER], own)
     )
     assert head.prompts() == [shared, shared, mine, shared, shared, shared]
+    assert [stream.request.forks for stream in head.service.streams] == [False] * 3 + [True] * 3
+
+
+def test_beam_search(head):
+    settings = {"use_beam_search": True, "n": 2, "max_tokens": 3}
+    beams, refused = head.client.submit(["Hello", {"prompt": "Hello", "top_k": 5}], **settings).results()
+    assert [stream.request.background for stream in head.service.streams] == [True] * 5
+    choices = beams.record["response"]["body"]["choices"]
+    assert [choice["text"] for choice in choices] == [beam.text for beam in head.client.choices("Hello", **settings)]
+    assert "`top_k`" in str(refused.error)
+    with pytest.raises(RequestError, match="`temperature`"):
+        head.client.submit(["Hello"], temperature=0.5, **settings)
 
 
 def test_without_max_tokens_an_item_runs_to_the_end(head):

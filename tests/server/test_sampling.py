@@ -15,7 +15,7 @@ def test_every_sampling_field_reaches_the_cluster(served):
     assert served.post(messages=USER, **fields, **unused, **rest).status_code == 200
     request = served.service.last
     assert request.sampling == Sampling(**fields, logit_bias=((70, -100.0),), stop_ids=frozenset({2, 8}))
-    assert (request.cache_salt, request.max_tokens) == ("team", 5)
+    assert (request.cache_salt, request.max_tokens, request.forks) == ("team", 5, False)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,7 @@ def test_prompts_times_n_choices_each_with_a_seed_of_its_own(served):
     requests = [stream.request for stream in served.service.streams]
     assert [request.prompt for request in requests] == [(5, 6, 7)] * 2 + [(8, 9)] * 2
     assert len({request.sampling.seed for request in requests}) == 4
+    assert all(request.forks for request in requests)
     assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (5, 28)
     texts = [""] * 4
     for chunk in served.chunks(**body):
