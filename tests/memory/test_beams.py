@@ -11,7 +11,7 @@ from kvbaton.server.beams import Beams
 from tests.checkpoints import EOS_ID, VOCAB_SIZE
 from tests.cluster.conftest import tokens
 
-STOP_IDS = list(range(EOS_ID, VOCAB_SIZE, 9))  # a random model would seldom come upon a single one
+STOP_IDS = list(range(EOS_ID, VOCAB_SIZE, 3))  # a random model would seldom come upon a single one
 
 
 def expected_beams(oracle, prompt, n, max_tokens, stop_token_ids=(EOS_ID,), length_penalty=1.0, min_tokens=0):
