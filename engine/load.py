@@ -80,7 +80,7 @@ def _load(
             f"{checkpoint.spec.max_positions} positions"
         )
     rank, num_ranks = (placement.group.rank, placement.group.size) if placement.group else (0, 1)
-    spec = checkpoint.spec.shard(num_ranks)
+    spec = checkpoint.spec.shard(num_ranks).narrowed(config.kv.window, config.kv.sink_tokens)
     layout = KvLayout(spec, _dtype(spec, config, placement), config.kv.block_size or _BLOCK_SIZE)
     on_gpu = placement.device == "cuda"
     if on_gpu:
@@ -103,6 +103,8 @@ def _load(
         max_batch=config.max_batch or _MAX_BATCH[placement.device],
         chunk_tokens=config.chunk_tokens or _CHUNK_TOKENS[placement.device],
         depth=2 if has_gpu_kernels and num_ranks == 1 else 1,  # other ranks would lack the tokens still being drawn
+        window=spec.window,
+        sink_tokens=spec.sink_tokens,
         notices=notices,
     )
     sampler = Sampler(checkpoint.tokenizer_json, spec.vocab_size, checkpoint.eos_ids) if rank == 0 else None
@@ -143,7 +145,7 @@ def _gpu_backend(
 ) -> tuple[KvLayout, Backend[Any, Any, Any], tuple[str, ...]]:
     """The layout with the block size that the attention needs, the backend, and what the user should be told."""
     torch.set_num_threads(placement.num_threads)
-    attention, notices = choose(config.attention, layout.dtype, layout.spec.head_dim, config.kv.block_size)
+    attention, notices = choose(config.attention, layout, config.kv.block_size)
     if attention is None:
         return layout, ReferenceBackend(layout, card.DEVICE, placement.group), (f"{_FALLBACK}: {notices[0]}",)
     from .backends.cuda.backend import CudaBackend

@@ -61,7 +61,7 @@ class Backend(Protocol[Matrix, Value, Step]):
         """Normalize each query and key head if there are `norms`, rotate them, store KV, and return the queries."""
 
     def attend(self, step: Step, layer: int, queries: Value) -> Value:
-        """Causal attention over each row's blocks. It reads no block that is wholly outside the layer's window."""
+        """Causal attention over each row's blocks. It reads no block that is outside both the layer's window and the sinks."""
 
     def keep_outputs(self, step: Step, residual: Value, x: Value) -> tuple[Value, Value]:
         """Of both, only the tokens in `Batch.outputs`."""

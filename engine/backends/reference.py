@@ -126,16 +126,17 @@ class ReferenceBackend:
 
     def _attend_row(self, row: _Row, layer: int, queries: Tensor) -> Tensor:
         end = row.start + len(queries)
-        window = self._spec.windows[layer] or end
+        window, sinks = min(self._spec.windows[layer] or end, end), min(self._spec.sink_tokens, end)
         first = max(0, row.start + 1 - window)
-        keys, values = self._kv[row.blocks[first:], layer, :, row.slots[first:]].unbind(1)
-        positions = torch.arange(first, end, device=self._device)
-        distance = positions[row.start - first :, None] - positions
+        positions = torch.arange(end, device=self._device)
+        seen = torch.cat([positions[: min(sinks, first)], positions[first:]])
+        keys, values = self._kv[row.blocks[seen], layer, :, row.slots[seen]].unbind(1)
+        distance = positions[row.start :, None] - seen
         attended = functional.scaled_dot_product_attention(
             queries.transpose(0, 1)[None],
             keys.transpose(0, 1)[None],
             values.transpose(0, 1)[None],
-            attn_mask=(distance >= 0) & (distance < window),
+            attn_mask=(distance >= 0) & ((distance < window) | (seen < sinks)),
             enable_gqa=True,
         )
         return attended[0].transpose(0, 1)

@@ -29,8 +29,8 @@ def opened(model):
     return open_checkpoint(str(model), None)[0]
 
 
-def load(model, path, *, block_size=16, memory="4MiB", threads=1, group=None, **settings):
-    config = Config(model=str(model), kv={"block_size": block_size, "memory": memory}, **settings)
+def load(model, path, *, block_size=16, memory="4MiB", threads=1, group=None, kv=None, **settings):
+    config = Config(model=str(model), kv={"block_size": block_size, "memory": memory} | (kv or {}), **settings)
     return load_runner(opened(model), config, Placement("cpu", threads, 0.5, path, group), poisoned)
 
 
@@ -39,11 +39,14 @@ def prompt(length, seed=0):
     return tuple(rng.randrange(VOCAB_SIZE) for _ in range(length))
 
 
-def oracle(model, token_ids, dtype=torch.float32):
-    """The logits of every position, from a plain forward pass."""
+def oracle(model, token_ids, dtype=torch.float32, window=None, sink_tokens=0):
+    """The logits of every position, from a plain forward pass. A window is given as an explicit mask."""
+    positions = torch.arange(len(token_ids))
+    distance = positions[:, None] - positions
+    mask = ((distance >= 0) & ((distance < window) | (positions < sink_tokens)))[None, None] if window else None
     with torch.no_grad():
         network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-        return network(torch.tensor([token_ids]), use_cache=False).logits[0].float()
+        return network(torch.tensor([token_ids]), attention_mask=mask, use_cache=False).logits[0].float()
 
 
 def tables(runner, *lengths, seed=0):
@@ -64,6 +67,13 @@ def logits(runner, token_ids, blocks=None, *, start=0, chunk=None):
     chunk = chunk or len(token_ids)
     rows = (row(token_ids, blocks, first, first + chunk) for first in range(start, len(token_ids), chunk))
     return torch.cat([runner.logits(StepPlan((each,))) for each in rows])
+
+
+def with_holes(runner, blocks, start):
+    """The table of a row that starts at `start`, once the blocks that it cannot see have been freed."""
+    info = runner.info
+    first, end = -(-info.sink_tokens // info.block_size), (start + 1 - info.window) // info.block_size
+    return tuple(0 if first <= index < end else block for index, block in enumerate(blocks))
 
 
 def assert_matches(actual, expected, path):

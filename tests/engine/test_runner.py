@@ -107,6 +107,8 @@ def test_fingerprint_changes_with_all_that_changes_a_block(llama, tmp_path):
         fingerprint(tiny_checkpoint(tmp_path / "same", seed=1)),
         fingerprint(tiny_checkpoint(tmp_path / "theta", rope_theta=5e5)),
         fingerprint(tiny_checkpoint(tmp_path / "window", "mistral", sliding_window=8)),
+        fingerprint(kv={"window": 9}),
+        fingerprint(kv={"window": 9, "sink_tokens": 1}),
         fingerprint(block_size=32),
         fingerprint(dtype="bfloat16"),
         *(fingerprint(path=path) for path in NATIVE),

@@ -1,8 +1,11 @@
 import torch
 
 from kvbaton.engine.backends.cuda import card
+from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.config import Config
+from kvbaton.engine.kv.layout import KvLayout
 from kvbaton.engine.load import load_runner
+from kvbaton.engine.model.spec import ModelSpec
 from kvbaton.engine.placement import Placement
 from tests.engine.harness import opened
 
@@ -18,6 +21,11 @@ def load(model, *, kv=None, share=1.0, group=None, allocate=poisoned, **settings
     settings = {"dtype": "float16", "max_batch": 2, "chunk_tokens": 2, "attention": "triton"} | settings
     config = Config(model=str(model), kv={"memory": "1MiB"} | (kv or {}), **settings)
     return load_runner(opened(model), config, Placement("cuda", 1, share, None, group), allocate)
+
+
+def chosen(wanted, dtype, head_dim, block_size):
+    spec = ModelSpec(8, 8, 8, 8, 1, 1, head_dim, (None,), 1e-5, ())
+    return choose(wanted, KvLayout(spec, dtype, block_size or 32), block_size)
 
 
 def assert_close(actual, expected, dtype, factor=1.0):

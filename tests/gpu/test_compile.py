@@ -48,7 +48,7 @@ def compile_all(monkeypatch, capability, spec, dtype, block_size=32):
 
         monkeypatch.setitem(vars(kernel), "run", build)
     layout = KvLayout(spec, dtype, block_size)
-    backend = CudaBackend(layout, choose("triton", dtype, spec.head_dim, block_size)[0], None)
+    backend = CudaBackend(layout, choose("triton", layout, block_size)[0], None)
     backend.attach(torch.empty(1, layout.block_bytes, dtype=torch.uint8))
 
     def forward(step):

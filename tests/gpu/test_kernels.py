@@ -8,12 +8,11 @@ import torch
 from torch.nn import functional
 
 from kvbaton.engine.backends.cuda import card, kernels, paged
-from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.backends.cuda.inputs import stage
 from kvbaton.engine.batch import Batch
 from kvbaton.engine.step import Row
 
-from .harness import assert_close
+from .harness import assert_close, chosen
 from .standins import dense_attention
 
 
@@ -89,7 +88,7 @@ def check_attention(kind, spans, dtype, block_size, heads, kv_heads, dim, window
 )
 def test_triton_attention_in_every_shape(gpu, block_size, heads, kv_heads, dim, window):
     for dtype in dtypes(gpu):
-        kind, _ = choose("triton", dtype, dim, block_size)
+        kind, _ = chosen("triton", dtype, dim, block_size)
         spans = [(0, 1), (63, 1), (64, 1), (0, 19), (31, 1), (100, 9)]
         check_attention(kind, spans, dtype, block_size, heads, kv_heads, dim, window)
 
@@ -99,7 +98,7 @@ def test_long_contexts_beside_short_ones(gpu, attention, window, monkeypatch):
     """Triton's keys are split here, and most splits of the short rows are empty."""
     monkeypatch.setattr(card, "num_multiprocessors", lambda: 132)
     for dtype in dtypes(gpu)[1:]:
-        kind, _ = choose(attention, dtype, 64, None)
+        kind, _ = chosen(attention, dtype, 64, None)
         spans = [(2, 1), (700 if gpu else 20_000, 1), (0, 3), (500, 5 if gpu else 1500)]
         check_attention(kind, spans, dtype, kind.block_size or 32, 4, 1, 64, window)
 
@@ -107,12 +106,12 @@ def test_long_contexts_beside_short_ones(gpu, attention, window, monkeypatch):
 def test_split_keys_are_merged(machine, monkeypatch):
     machine.num_multiprocessors, merges, run = 132, [], paged._merge.run
     monkeypatch.setattr(paged._merge, "run", lambda *args, **kwargs: (merges.append(args[2]), run(*args, **kwargs)))
-    check_attention(choose("triton", "float32", 16, 16)[0], [(600, 1), (250, 3)], "float32", 16, 2, 1, 16)
+    check_attention(chosen("triton", "float32", 16, 16)[0], [(600, 1), (250, 3)], "float32", 16, 2, 1, 16)
     assert merges == [5, 5]
 
 
 def test_offsets_past_two_to_the_31(gpu, attention):
-    kind, _ = choose(attention, "float16", 64, None)
+    kind, _ = chosen(attention, "float16", 64, None)
     shape = (2, 2, kind.block_size or 32, 1, 64)
     num_bytes = (1 << 32) + (1 << 20)
     if gpu:  # a page takes memory only once it is touched

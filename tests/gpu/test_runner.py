@@ -11,7 +11,7 @@ from kvbaton.engine.probe import probe
 from kvbaton.engine.request import Sampling
 from kvbaton.engine.step import Draw, Row, StepPlan
 from tests.checkpoints import tiny_checkpoint
-from tests.engine.harness import logits, oracle, prompt, tables
+from tests.engine.harness import logits, oracle, prompt, tables, with_holes
 
 from .harness import assert_close, load
 
@@ -37,6 +37,16 @@ def test_logits_of_chunks_and_then_of_decoding(tmp_path, gpu, attention, name):
     (blocks,) = tables(runner, 16)
     found = [logits(runner, TOKENS[:14], blocks, chunk=9), logits(runner, TOKENS[:16], blocks, start=14, chunk=1)]
     assert_close(torch.cat(found), oracle(folder, TOKENS[:16]), dtype)
+
+
+def test_a_window_and_sinks_over_freed_blocks(gpu, llama):
+    kv = {"block_size": 4, "window": 6, "sink_tokens": 3}
+    runner, blocks = load(llama, dtype="float32", max_batch=1, kv=kv), tuple(range(1, 11))
+    found = [
+        logits(runner, TOKENS[:end], with_holes(runner, blocks, start), start=start)
+        for start, end in ((0, 2), (2, 17), (17, 39), (39, 40))
+    ]
+    assert_close(torch.cat(found), oracle(llama, TOKENS, window=6, sink_tokens=3), "float32")
 
 
 def test_graphs_pad_reuse_their_buffers_and_write_only_real_slots(gpu, llama, monkeypatch):

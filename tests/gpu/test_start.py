@@ -8,13 +8,12 @@ import torch
 import triton
 
 from kvbaton.engine.backends.cuda import card
-from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.errors import StartError
 from kvbaton.engine.request import Sampling
 from kvbaton.engine.step import Draw, Row, StepPlan
 from tests.engine import harness as on_cpu
 
-from .harness import load
+from .harness import chosen, load
 from .standins import GIB
 
 
@@ -37,6 +36,8 @@ def only_stand_ins_are_installed(monkeypatch, tmp_path):
         ("flash-attn", {"attention": "triton"}, "triton", 32, None),
         ("flash-attn", {"kv": {"block_size": 16}}, "triton", 16, "multiple of 256"),
         ("flash-attn-4", {"kv": {"block_size": 16}}, "flash-attn-4", 16, None),
+        ("flash-attn", {"kv": {"window": 8, "sink_tokens": 4}}, "triton", 32, "sink_tokens"),
+        ("flash-attn-4", {"kv": {"window": 8}}, "triton", 32, "leave the window"),
         ("flash-attn-4", {"dtype": "float32"}, "triton", 32, "bfloat16 or float16"),
     ],
 )
@@ -57,13 +58,13 @@ def test_a_named_attention_that_cannot_run_is_refused(machine, llama, tmp_path, 
     with pytest.raises(StartError, match="multiple of 256, not 16"):
         load(llama, attention="flash-attn", kv={"block_size": 16})
     with pytest.raises(StartError, match="multiple of 8"):
-        choose("flash-attn", "float16", 20, None)
+        chosen("flash-attn", "float16", 20, None)
     monkeypatch.delitem(sys.modules, "flash_attn")
     (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
     importlib.invalidate_caches()
     with pytest.raises(StartError, match="cannot be imported: undefined symbol"):
         load(llama, attention="flash-attn")
-    assert "undefined symbol" in choose("auto", "float16", 16, None)[1][0]
+    assert "undefined symbol" in chosen("auto", "float16", 16, None)[1][0]
 
 
 @pytest.mark.parametrize("reason", ["compute capability 8.0", "not installed", "C compiler"])

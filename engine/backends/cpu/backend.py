@@ -75,12 +75,13 @@ def _op(
     key_norm: Tensor | None = None,
     layer: int = 0,
     window: int = 0,
+    sink_tokens: int = 0,
 ) -> bytes:
     """`Op` of engine.h."""
     panels, bias = (matrix.panels, matrix.bias) if matrix else (None, None)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (x, out, panels, bias, norm, key_norm)]
     widths = [0 if tensor is None else tensor.shape[1] for tensor in (x, out)]
-    return struct.pack("6P5i0P", *addresses, kind, *widths, layer, window)
+    return struct.pack("6P6i0P", *addresses, kind, *widths, layer, window, sink_tokens)
 
 
 class _Arena:
@@ -160,8 +161,9 @@ class CpuBackend:
 
     def attend(self, step: None, layer: int, queries: Slot) -> Slot:
         out = self._slot("attended", self._spec.num_heads * self._spec.head_dim)
-        window = min(self._spec.windows[layer] or self._spec.max_positions, self._spec.max_positions)
-        self._record(_op(_Kind.ATTEND, queries.buffer, out.buffer, layer=layer, window=window))
+        limit = self._spec.max_positions
+        window, sinks = min(self._spec.windows[layer] or limit, limit), min(self._spec.sink_tokens, limit)
+        self._record(_op(_Kind.ATTEND, queries.buffer, out.buffer, layer=layer, window=window, sink_tokens=sinks))
         return out
 
     def keep_outputs(self, step: None, residual: Slot, x: Slot) -> tuple[Slot, Slot]:

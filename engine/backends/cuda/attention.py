@@ -8,11 +8,13 @@ import importlib
 import importlib.metadata
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 
 from torch import Tensor
 
 from ...errors import StartError
+from ...kv.layout import KvLayout
 from . import card
 from .inputs import Rows
 
@@ -39,13 +41,13 @@ class _MissingError(_UnusableError):
         super().__init__(f'it is not installed (`pip install ".[{extra}]"` brings it)')
 
 
-def choose(wanted: str, dtype: str, head_dim: int, block_size: int | None) -> tuple[Attention | None, tuple[str, ...]]:
+def choose(wanted: str, layout: KvLayout, block_size: int | None) -> tuple[Attention | None, tuple[str, ...]]:
     """The wanted attention or the best that can run, and why any better one that is installed was passed over.
 
     None means that Triton cannot run, which every kind needs for the rest of the step. The reason then comes alone.
     """
     try:
-        triton = _triton(head_dim)
+        triton = _triton(layout)
     except _UnusableError as error:
         if wanted != "auto":
             raise StartError(f"attention is {wanted}, but the GPU kernels need Triton, and {error}") from error
@@ -54,7 +56,7 @@ def choose(wanted: str, dtype: str, head_dim: int, block_size: int | None) -> tu
     for name, load in (("flash-attn-4", _flash_4), ("flash-attn", _flash_2)):
         if wanted in ("auto", name):
             try:
-                return load(triton, dtype, head_dim, block_size), tuple(notices)
+                return load(triton, layout, block_size), tuple(notices)
             except _UnusableError as error:
                 if wanted == name:
                     raise StartError(f"attention is {name}, but {error}") from error
@@ -63,7 +65,8 @@ def choose(wanted: str, dtype: str, head_dim: int, block_size: int | None) -> tu
     return triton, tuple(notices)
 
 
-def _triton(head_dim: int) -> Attention:
+def _triton(layout: KvLayout) -> Attention:
+    head_dim = layout.spec.head_dim
     _require(card.is_ampere_or_newer(), "it needs a card of compute capability 8.0 or more")
     _require(head_dim <= 256, f"its attention takes a head_dim of at most 256, not {head_dim}")
     runtime = _import("triton", extra="cuda").runtime
@@ -71,14 +74,15 @@ def _triton(head_dim: int) -> Attention:
         runtime.driver.active.get_current_target()  # builds Triton's launcher
     except Exception as error:  # from the compiler, the linker or the driver
         raise _UnusableError(f"it cannot start (it needs a C compiler and Python's headers): {error}") from error
-    from .paged import attend
+    from . import paged
 
+    attend = partial(paged.attend, sink_tokens=layout.spec.sink_tokens)
     return Attention("triton", attend, attend)
 
 
-def _flash_2(triton: Attention, dtype: str, head_dim: int, block_size: int | None) -> Attention:
+def _flash_2(triton: Attention, layout: KvLayout, block_size: int | None) -> Attention:
     flash = _import("flash_attn", extra="flash-attn")
-    _require_shape(dtype, head_dim, max_head_dim=256)
+    _require_plain(layout, max_head_dim=256)
     _require(
         (block_size or 0) % _FLASH_BLOCK_SIZE == 0,
         f"it needs a kv.block_size of auto or a multiple of {_FLASH_BLOCK_SIZE}, not {block_size}",
@@ -110,9 +114,10 @@ def _flash_2(triton: Attention, dtype: str, head_dim: int, block_size: int | Non
     return Attention("flash-attn", singles, chunks, block_size=_FLASH_BLOCK_SIZE)
 
 
-def _flash_4(triton: Attention, dtype: str, head_dim: int, block_size: int | None) -> Attention:
+def _flash_4(triton: Attention, layout: KvLayout, block_size: int | None) -> Attention:
     flash = _import("flash_attn.cute", extra="flash-attn-4")
-    _require_shape(dtype, head_dim, max_head_dim=128)
+    _require_plain(layout, max_head_dim=128)
+    _require(layout.spec.window is None, "it would read the blocks that are freed as they leave the window")
 
     def chunks(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: int | None) -> Tensor:
         out: Tensor = flash.flash_attn_varlen_func(  # with no hints of length, for which it would compile anew
@@ -140,8 +145,11 @@ def _import(module: str, extra: str) -> ModuleType:
         raise _UnusableError(f"it is installed and cannot be imported: {error}") from error
 
 
-def _require_shape(dtype: str, head_dim: int, max_head_dim: int) -> None:
-    _require(dtype != "float32", "it needs dtype bfloat16 or float16")
+def _require_plain(layout: KvLayout, max_head_dim: int) -> None:
+    head_dim = layout.spec.head_dim
+    _require(not layout.quantized, f"it cannot read blocks of kv.dtype {layout.kv_dtype}; only triton can")
+    _require(not layout.spec.sink_tokens, "it cannot keep kv.sink_tokens visible beside a window; only triton can")
+    _require(layout.dtype != "float32", "it needs dtype bfloat16 or float16")
     _require(
         head_dim % 8 == 0 and head_dim <= max_head_dim,
         f"it needs a head_dim that is a multiple of 8 and at most {max_head_dim}, not {head_dim}",

@@ -22,7 +22,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 2
 _NO_WINDOW = 1 << 30
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: int | None) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: int | None, sink_tokens: int) -> Tensor:
     num_tokens, num_heads, head_dim = queries.shape
     _, block_size, num_kv_heads, _ = keys.shape
     num_rows, width = rows.tables.shape
@@ -34,7 +34,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: in
     window = min(window or _NO_WINDOW, _NO_WINDOW)
     num_splits = min(
         triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * card.num_multiprocessors(), num_busy),
-        triton.cdiv(min(width * block_size, window), _MIN_SPLIT_KEYS),
+        triton.cdiv(min(width * block_size, window + sink_tokens), _MIN_SPLIT_KEYS),
         _MAX_SPLITS,
     )
     out = torch.empty_like(queries)
@@ -45,6 +45,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: in
         *(queries, keys, values, keys.stride(0), rows.starts, rows.lengths, rows.tables, width, window),
         *(out, parts, log_weights, num_splits),
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
+        SINKS=min(sink_tokens, _NO_WINDOW),
         BLOCK_SIZE=block_size,
         KV_HEADS=num_kv_heads,
         GROUP=group,
@@ -79,6 +80,7 @@ def _attend(
     log_weights,
     num_splits,
     SCALE: tl.constexpr,
+    SINKS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -101,8 +103,11 @@ def _attend(
     real = is_pair[:, None] & (dims < DIM)
     query = tl.load(queries + heads[:, None] * DIM + dims, real, 0.0)
 
-    # The keys that the tile sees, and this program's share of them.
-    begin = tl.maximum(length - num_tokens + first_pair // GROUP + 1 - window, 0)
+    # The keys that the tile sees, and this program's share of them. The sinks count as if they came just before the
+    # window, so the blocks in between are never read.
+    window_start = tl.maximum(length - num_tokens + first_pair // GROUP + 1 - window, 0)
+    gap = tl.maximum(window_start - SINKS, 0)
+    begin = gap
     end = tl.minimum(length - num_tokens + (first_pair + PAIR_TILE - 1) // GROUP + 1, length)
     share = tl.cdiv(end - begin, num_splits * KEY_TILE) * KEY_TILE
     begin += split * share
@@ -114,13 +119,19 @@ def _attend(
     mixed = tl.full([PAIR_TILE, PADDED_DIM], 0, tl.float32)
     for first_key in range(begin, end, KEY_TILE):
         seen = first_key + tl.arange(0, KEY_TILE)
-        blocks = tl.load(tables + row * width + seen // BLOCK_SIZE, seen < end, 0).to(tl.int64)
+        is_key = seen < end
+        if SINKS:
+            seen = tl.where(seen < window_start, seen - gap, seen)
+        blocks = tl.load(tables + row * width + seen // BLOCK_SIZE, is_key, 0).to(tl.int64)
         slots = blocks * block_stride + (seen % BLOCK_SIZE * KV_HEADS + kv_head) * DIM
-        offsets, written = slots[:, None] + dims, (seen < end)[:, None] & (dims < DIM)
+        offsets, written = slots[:, None] + dims, is_key[:, None] & (dims < DIM)
         scores = tl.dot(query, tl.trans(tl.load(keys + offsets, written, 0.0)), input_precision="ieee")
         distance = positions[:, None] - seen[None, :]
         # A share is whole tiles, so a key past `end` is also past every real pair's position.
-        scores = tl.where((distance >= 0) & (distance < window), scores * SCALE, float("-inf"))
+        near = distance < window
+        if SINKS:
+            near |= (seen < SINKS)[None, :]
+        scores = tl.where((distance >= 0) & near, scores * SCALE, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         value = tl.load(values + offsets, written, 0.0)

@@ -3,6 +3,9 @@
 // A task is one KV head for one team of tokens; each query head of each token is a row. Keys are taken a span at a
 // time, at fixed absolute positions, with a running softmax. A key that a row does not see has a weight of exactly 0
 // and leaves its sums as they were, so a row gets the same bits whatever rows it shares a tile with.
+//
+// The sinks that have left a row's window get a pass of their own, first. The blocks between them and the window are
+// never read: the table may name anything there.
 
 constexpr int kSpan = 256;
 constexpr int kSpanStrips = kSpan / kLanes;
@@ -137,13 +140,21 @@ class Team {
   }
 
   void attend() {
-    int first = std::numeric_limits<int>::max(), last = 0;
-    for (int member = 0; member < num_members_; ++member) {
-      first = std::min(first, std::max(0, token(member).position + 1 - op_.window));
-      last = std::max(last, token(member).position);
-    }
     start_rows();
-    for (span_ = first / kSpan * kSpan; span_ <= last; span_ += kSpan) {
+    for (const bool sinks : {true, false}) {
+      in_sinks_ = sinks;
+      attend_pass();
+    }
+    finish_rows();
+  }
+
+ private:
+  const Token& token(int member) const { return tokens_[members_[member]]; }
+
+  void attend_pass() {
+    Range all{std::numeric_limits<int>::max(), 0};
+    for (int member = 0; member < num_members_; ++member) all.include(positions_seen_by(member));
+    for (span_ = all.first / kSpan * kSpan; span_ < all.end; span_ += kSpan) {
       for (int member = 0, end; member < num_members_; member = end) {
         Range range = seen_by(member);
         for (end = member + 1; end < num_members_ && same_blocks(member, end); ++end) range.include(seen_by(end));
@@ -154,23 +165,26 @@ class Team {
           attend_tile(member * num_heads_ + tiling.start(tile), tiling.size(tile), tile == 0);
       }
     }
-    finish_rows();
   }
-
- private:
-  const Token& token(int member) const { return tokens_[members_[member]]; }
 
   // Where a row's head is, in a buffer with a line for each token.
   size_t offset(int row, int width) const {
     return size_t(members_[row / num_heads_]) * width + (kv_head_ * num_heads_ + row % num_heads_) * head_dim_;
   }
 
+  // In this pass, counted from position 0.
+  Range positions_seen_by(int member) const {
+    const int end = token(member).position + 1, first = std::max(0, end - op_.window);
+    return in_sinks_ ? Range{0, std::min(first, op_.sink_tokens)} : Range{first, end};
+  }
+
   Range seen_by(int member) const {
-    const int end = token(member).position + 1;
-    return {std::max(0, std::max(0, end - op_.window) - span_), std::min(kSpan, end - span_)};
+    const Range seen = positions_seen_by(member);
+    return {std::max(0, seen.first - span_), std::min(kSpan, seen.end - span_)};
   }
 
   // Whether one table serves both in this span: they are of one sequence, or the span is in a prefix that they share.
+  // Entries are compared only where both see all of the span, as those of freed blocks are equal too.
   bool same_blocks(int one, int other) const {
     const int32_t *table = token(one).table, *other_table = token(other).table;
     if (table == other_table) return true;
@@ -243,6 +257,7 @@ class Team {
   const int32_t* members_;
   const int num_members_, kv_head_, num_heads_, head_dim_, sums_stride_;  // num_heads_ is for each KV head
   int span_ = 0;                                                          // the position at which the span starts
+  bool in_sinks_ = false;
   Strips strips_;
   Bf16* copies_;
   Softmax* softmaxes_;

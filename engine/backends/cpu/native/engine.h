@@ -52,7 +52,7 @@ struct Op {
   const float* norm;
   const float* key_norm;
   Kind kind;
-  int32_t x_width, out_width, layer, window;
+  int32_t x_width, out_width, layer, window, sink_tokens;
 };
 
 struct Model {
