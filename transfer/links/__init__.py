@@ -44,12 +44,11 @@ class _Links:
         name = uuid.uuid4().hex
         mapping = memory.export(pool, self._listener)
         self.endpoint = Endpoint(name, node, memory.gpu, mapping, self._listener.address)
+        self._mapped = MappedLink(pool, memory, memory.copier())
         if memory.device == "cpu":
-            self._mapped = MappedLink(pool, memory, HostCopier())
             self._paired = PairedLink(name, pool, self._listener, HostCopier(), partial(GlooCommunicator, host))
         else:
-            # A stream each, so that a wait inside NCCL does not hold up a copy within the card.
-            self._mapped = MappedLink(pool, memory, CudaCopier(pool.device))
+            # A stream of its own, so that a wait inside NCCL does not hold up a copy within the card.
             copier = CudaCopier(pool.device)
             self._paired = PairedLink(name, pool, self._listener, copier, partial(NcclCommunicator, host, copier))
         self._at_once = Serial("link-ends")  # for transfers with nothing to wait for

@@ -1,4 +1,4 @@
-"""Copying blocks between two pools on one device, a run of neighbouring blocks at a time."""
+"""Copying blocks between two pools, a run of neighbouring blocks at a time."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -16,6 +16,9 @@ class Copier(Protocol):
     def empty(self, num_blocks: int, block_bytes: int) -> Tensor:
         """A pool for this copier's own use."""
 
+    def on_host(self, num_blocks: int, block_bytes: int) -> Tensor:
+        """A pool in host memory, which this copier reaches at full speed."""
+
     def fence(self) -> Callable[[], None]:
         """Note the steps launched so far. Calling the result holds later copies back until those have run."""
 
@@ -30,6 +33,8 @@ class HostCopier:
     def empty(self, num_blocks: int, block_bytes: int) -> Tensor:
         return torch.empty(num_blocks, block_bytes, dtype=torch.uint8)
 
+    on_host = empty
+
     def fence(self) -> Callable[[], None]:
         return lambda: None  # a step on the CPU has run by the time that its blocks are given out again
 
@@ -41,6 +46,16 @@ class HostCopier:
 
     def finish(self) -> None:
         pass
+
+
+def copy_now(
+    copier: Copier, target: Tensor, target_blocks: Sequence[int], source: Tensor, source_blocks: Sequence[int]
+) -> None:
+    """Copy, and wait for it. Even if this raises, the device has let go of the blocks."""
+    try:
+        copier.copy(target, target_blocks, source, source_blocks)
+    finally:
+        copier.finish()
 
 
 def runs(target: Tensor, target_blocks: Sequence[int], source: Tensor, source_blocks: Sequence[int]) -> list[list[int]]:

@@ -1,7 +1,9 @@
-"""Every call that the links make into torch's CUDA side: memory, IPC handles, streams and events."""
+"""Every call that the links and tiers make into torch's CUDA side: memory, IPC handles, streams and events."""
 
 import contextlib
+import mmap
 import pickle
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -70,6 +72,15 @@ class CudaCopier:
     def empty(self, num_blocks: int, block_bytes: int) -> Tensor:
         with self.active():  # memory cached for the steps' stream may still be in use by a queued kernel
             return torch.empty(num_blocks, block_bytes, dtype=torch.uint8, device=self._device)
+
+    def on_host(self, num_blocks: int, block_bytes: int) -> Tensor:
+        """Pinned, by registering it: torch's own pinned memory is rounded up to a power of two."""
+        pages = mmap.mmap(-1, num_blocks * block_bytes, flags=mmap.MAP_PRIVATE)
+        pool = torch.frombuffer(pages, dtype=torch.uint8).view(num_blocks, block_bytes)
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        torch.cuda.check_error(runtime.cudaHostRegister(pool.data_ptr(), pool.nbytes, 0))
+        weakref.finalize(pool, runtime.cudaHostUnregister, pool.data_ptr()).atexit = False
+        return pool
 
     def fence(self) -> Callable[[], None]:
         launched = self._steps.record_event()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..link import Transfer
-from .copying import Copier
+from .copying import Copier, copy_now
 from .memory import PoolMemory
 from .waiting import Deadline
 
@@ -34,11 +34,8 @@ class MappedLink:
             deadline.check()
             if peer.name not in self._peer_pools:
                 self._peer_pools[peer.name] = self._memory.attach(peer, deadline)
-            try:
-                after_steps()
-                self._copier.copy(self._pool, target_blocks, self._peer_pools[peer.name], transfer.source_blocks)
-            finally:
-                self._copier.finish()
+            after_steps()
+            copy_now(self._copier, self._pool, target_blocks, self._peer_pools[peer.name], transfer.source_blocks)
 
         return receive
 

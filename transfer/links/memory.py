@@ -26,6 +26,7 @@ from torch import Tensor
 
 from ..link import Endpoint
 from . import cuda
+from .copying import Copier, HostCopier
 from .waiting import Deadline
 from .wire import Line, Listener, dial
 
@@ -63,6 +64,11 @@ class PoolMemory:
         os.ftruncate(self._descriptor, num_bytes)
         self._bytes = _map(self._descriptor, num_bytes)
         return self._bytes
+
+    def copier(self) -> Copier:
+        """A new one for the pool's device. On a GPU, call this on the stream that steps run on."""
+        assert self._bytes is not None
+        return HostCopier() if self.device == "cpu" else cuda.CudaCopier(self._bytes.device)
 
     def export(self, pool: Tensor, listener: Listener) -> bytes:
         """What a peer's `attach` needs in the endpoint's `mapping`."""

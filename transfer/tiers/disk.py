@@ -1,0 +1,160 @@
+"""The disk tier. No thread touches both the pool and the disk, so a disk that hangs can hold on to no block.
+
+    pool --save--> backlog --writer--> files --readers--> a buffer each --load--> pool
+                      `----------------------------^ until the file is there
+
+A save has ended once its blocks are in the backlog. If a write then fails, the key is reported as lost.
+"""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...engine.kv.keys import BlockKey
+from ..links.copying import Copier, copy_now
+from ..links.waiting import Serial
+from ..tier import Tier
+from .files import BlockFiles
+from .folders import Folder
+from .store import Losses
+
+BACKLOG_BYTES = 256 << 20
+PATIENCE_S = 0.25  # how long a save may wait for room in the backlog
+_NUM_READERS = 4  # one core checks about 2 GB/s, which is less than a fast disk reads
+_CLOSE_S = 2.0
+
+
+class DiskStore:
+    loads_wait = True
+
+    def __init__(
+        self,
+        pool: Tensor,
+        folder: Folder,
+        fingerprint: bytes,
+        limit_bytes: int,
+        timeout_s: float,
+        make_copier: Callable[[], Copier],
+    ) -> None:
+        block_bytes = pool.shape[1]
+        self.losses = Losses(Tier.DISK)
+        self.loader, self._saver = make_copier(), make_copier()
+        self._pool, self._timeout_s = pool, timeout_s
+        self._files = BlockFiles(folder, fingerprint, block_bytes, limit_bytes, self.losses)
+
+        self._staged = self._saver.on_host(max(1, min(BACKLOG_BYTES, limit_bytes) // block_bytes), block_bytes)
+        self._staged_rows = self._staged.numpy()
+        self._changed = threading.Condition()
+        self._free = list(reversed(range(len(self._staged))))  # a stack, so a disk that keeps up needs few pages
+        self._slots: dict[BlockKey, int] = {}  # of the blocks that have no file yet
+        self._backlog: OrderedDict[BlockKey, None] = OrderedDict()  # to be written, or else touched
+        self._writing = False
+        self._writer = Serial("tier-write")
+
+        self._buffers = self.loader.on_host(_NUM_READERS, block_bytes)
+        self._readers = [Serial("tier-read") for _ in range(_NUM_READERS)]
+        self._reads: list[Future[bool]] = []  # the latest of each reader
+
+    def keys(self) -> list[BlockKey]:
+        return self._files.keys()
+
+    def save(self, keys: Sequence[BlockKey], blocks: Sequence[int], given_s: float) -> int:
+        for index, (key, block) in enumerate(zip(keys, blocks, strict=True)):
+            with self._changed:
+                if self._has(key):
+                    self._queue(key)
+                    continue
+                if not self._changed.wait_for(lambda: self._free, given_s + PATIENCE_S - time.monotonic()):
+                    return index
+                slot = self._free.pop()
+            try:
+                copy_now(self._saver, self._staged, [slot], self._pool, [block])
+            except Exception:
+                self._free.append(slot)
+                raise
+            with self._changed:
+                self._slots[key] = slot
+                self.losses.discard(key)
+                self._queue(key)
+        return len(keys)
+
+    def load(self, keys: Sequence[BlockKey], blocks: Sequence[int], given_s: float) -> int:
+        num_done = 0
+        while num_done < len(keys):
+            piece = keys[num_done : num_done + _NUM_READERS]
+            num_read = self._read_piece(piece, given_s + self._timeout_s)
+            copy_now(self.loader, self._pool, blocks[num_done : num_done + num_read], self._buffers, range(num_read))
+            num_done += num_read
+            if num_read < len(piece):
+                self.losses.add(keys[num_done])
+                break
+        return num_done
+
+    def touch(self, keys: Sequence[BlockKey]) -> None:
+        with self._changed:
+            for key in filter(self._has, keys):
+                self._queue(key)
+
+    def close(self) -> None:
+        """Give the backlog a moment to be written."""
+        for reader in self._readers:
+            reader.stop()
+        self._writer.stop(wait_s=_CLOSE_S)
+
+    def _has(self, key: BlockKey) -> bool:
+        return key in self._slots or self._files.has(key)
+
+    def _queue(self, key: BlockKey) -> None:
+        self._backlog[key] = None
+        self._backlog.move_to_end(key)
+        if not self._writing:
+            self._writing = True
+            self._writer.submit(self._write_backlog)
+
+    def _write_backlog(self) -> None:
+        while True:
+            with self._changed:
+                if not self._backlog:
+                    self._writing = False
+                    return
+                key, _ = self._backlog.popitem(last=False)
+                slot = self._slots.get(key)
+            try:
+                self._files.touch(key) if slot is None else self._files.write(key, self._staged_rows[slot].data)
+            except OSError as error:
+                self.losses.blame(error)
+                self.losses.add(key)
+            if slot is not None:
+                with self._changed:
+                    self._free.append(self._slots.pop(key))
+                    self._changed.notify()
+
+    def _read_piece(self, keys: Sequence[BlockKey], until_s: float) -> int:
+        """Read each key into a buffer, and return how many leading ones came whole."""
+        if all(read.done() for read in self._reads) and time.monotonic() < until_s:  # or the last load's is stuck
+            self._reads = [Future() for _ in keys]
+            for reader, *read in zip(self._readers, self._reads, keys, self._buffers.numpy(), strict=False):
+                reader.submit(partial(self._read, *read))
+            if not wait(self._reads, until_s - time.monotonic()).not_done:
+                return [*(read.result() for read in self._reads), False].index(False)
+        self.losses.blame(TimeoutError(f"reading has taken over timeouts.transfer_s ({self._timeout_s:g} s)"))
+        return 0
+
+    def _read(self, read: Future[bool], key: BlockKey, buffer: NDArray[np.uint8]) -> None:
+        found = False
+        try:
+            with self._changed:
+                if found := key in self._slots:
+                    np.copyto(buffer, self._staged_rows[self._slots[key]])
+            found = found or self._files.read(key, buffer.data)
+        except OSError as error:
+            self.losses.blame(error)
+        finally:
+            read.set_result(found)

@@ -1,0 +1,64 @@
+"""The host tier: a second pool, in host memory. One thread calls it."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import takewhile
+
+from torch import Tensor
+
+from ...engine.kv.keys import BlockKey
+from ..links.copying import Copier, copy_now
+from ..tier import Tier
+from .store import Losses
+
+
+class HostStore:
+    loads_wait = False
+
+    def __init__(self, pool: Tensor, num_blocks: int, copier: Copier) -> None:
+        self.losses = Losses(Tier.HOST)
+        self.loader = self._copier = copier
+        self._pool = pool
+        self._memory = copier.on_host(num_blocks, pool.shape[1])
+        self._slots: OrderedDict[BlockKey, int] = OrderedDict()  # least recently saved first
+        self._free = list(reversed(range(num_blocks)))
+
+    def keys(self) -> list[BlockKey]:
+        return list(self._slots)
+
+    def save(self, keys: Sequence[BlockKey], blocks: Sequence[int], given_s: float) -> int:
+        new: dict[BlockKey, int] = {}
+        for key, block in zip(keys, blocks, strict=True):
+            if key not in self._slots:
+                if not self._free:
+                    oldest = next(iter(self._slots))
+                    new.pop(oldest, None)
+                    self._evict(oldest)
+                self._slots[key], new[key] = self._free.pop(), block
+                self.losses.discard(key)
+            self._slots.move_to_end(key)
+        try:
+            copy_now(self._copier, self._memory, [self._slots[key] for key in new], self._pool, list(new.values()))
+        except Exception:
+            for key in new:
+                self._evict(key)
+            raise
+        return len(keys)
+
+    def load(self, keys: Sequence[BlockKey], blocks: Sequence[int], given_s: float) -> int:
+        slots = [self._slots[key] for key in takewhile(self._slots.__contains__, keys)]
+        copy_now(self._copier, self._pool, blocks[: len(slots)], self._memory, slots)
+        if len(slots) < len(keys):
+            self.losses.add(keys[len(slots)])
+        return len(slots)
+
+    def touch(self, keys: Sequence[BlockKey]) -> None:
+        for key in filter(self._slots.__contains__, keys):
+            self._slots.move_to_end(key)
+
+    def close(self) -> None:
+        pass
+
+    def _evict(self, key: BlockKey) -> None:
+        self._free.append(self._slots.pop(key))
+        self.losses.add(key)
