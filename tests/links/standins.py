@@ -8,6 +8,7 @@ import collections
 import contextlib
 import ctypes
 import inspect
+import mmap
 import os
 import queue
 import sys
@@ -87,7 +88,7 @@ def reduce_tensor(tensor):
 class Machine:
     """Stands in for the `torch` module as links/cuda.py sees it. `gpu` is the card that new workers get."""
 
-    uint8, device, inference_mode = torch.uint8, torch.device, torch.inference_mode
+    uint8, device, inference_mode, frombuffer = torch.uint8, torch.device, torch.inference_mode, torch.frombuffer
 
     def __init__(self, monkeypatch):
         self.gpu = 0
@@ -95,6 +96,7 @@ class Machine:
         self.thread = threading.local()
         self.steps = collections.defaultdict(lambda: Stream(self))
         self.meetings = {}
+        self.pinned = {}  # bytes, by address
         self.running = threading.Event()  # cleared, NCCL's kernels make no progress
         self.running.set()
         self.connecting = threading.Event()  # cleared, NCCL's constructor blocks
@@ -107,6 +109,8 @@ class Machine:
             synchronize=lambda: self.steps[self.gpu].synchronize(),
             Stream=lambda device: Stream(self),
             stream=self.stream,
+            cudart=lambda: SimpleNamespace(cudaHostRegister=self.pin, cudaHostUnregister=self.pinned.pop),
+            check_error=lambda code: self.require(code == 0, "memory is pinned once, in whole pages"),
         )
         self.nccl = SimpleNamespace(
             available=True,
@@ -138,6 +142,12 @@ class Machine:
         tensor = self.empty(*size, dtype=dtype, device=device)
         self.cuda.current_stream().put(tensor.zero_)
         return tensor
+
+    def pin(self, address, num_bytes, flags):
+        if address in self.pinned or address % mmap.PAGESIZE:
+            return 1
+        self.pinned[address] = num_bytes
+        return 0
 
     @contextlib.contextmanager
     def stream(self, stream):

@@ -140,8 +140,8 @@ class DiskStore:
         """Read each key into a buffer, and return how many leading ones came whole."""
         if all(read.done() for read in self._reads) and time.monotonic() < until_s:  # or the last load's is stuck
             self._reads = [Future() for _ in keys]
-            for reader, *read in zip(self._readers, self._reads, keys, self._buffers.numpy(), strict=False):
-                reader.submit(partial(self._read, *read))
+            for reader, read, key, buffer in zip(self._readers, self._reads, keys, self._buffers.numpy(), strict=False):
+                reader.submit(partial(self._read, read, key, buffer))
             if not wait(self._reads, until_s - time.monotonic()).not_done:
                 return [*(read.result() for read in self._reads), False].index(False)
         self.losses.blame(TimeoutError(f"reading has taken over timeouts.transfer_s ({self._timeout_s:g} s)"))

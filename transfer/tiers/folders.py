@@ -23,20 +23,19 @@ class Folder:
     """A private folder, made if need be. Files are reached through its descriptor, so it cannot be swapped."""
 
     def __init__(self, path: Path, parent: "Folder | None" = None) -> None:
-        self.path = parent.path / path if parent else path
+        self.path: Path = parent.path / path if parent else path
         within = parent.descriptor if parent else None
         if parent is None:
             path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=within)
-        except FileNotFoundError:
-            with suppress(FileExistsError):  # workers start together
-                os.mkdir(path, 0o700, dir_fd=within)
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=within)
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o700, dir_fd=within)
+        self.descriptor: int = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=within)
         weakref.finalize(self, os.close, self.descriptor)  # no sooner, as a thread may be stuck in a call with it
         status = os.fstat(self.descriptor)
         if status.st_uid != os.geteuid():
-            raise StartError(f"kv.disk_path: {self.path} belongs to another user: name a folder of your own, or a new one")
+            raise StartError(
+                f"kv.disk_path: {self.path} belongs to another user: name a folder of your own, or a new one"
+            )
         if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise StartError(f"kv.disk_path: others can write to {self.path}: chmod go-w it, or name a new folder")
 
