@@ -91,18 +91,18 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("restart", [False, True])
-def test_a_bad_file_is_a_miss_and_can_be_saved_again(shelf, disk, damage, restart, caplog):
+def test_a_bad_file_is_a_miss_and_is_saved_again_with_those_after_it(shelf, disk, damage, restart, caplog):
     filled(shelf, disk, *range(6))
     tier = None if restart else shelf(disk)
-    for name in (2, 5):
+    for name in (1, 2, 5):
         DAMAGE[damage](*files(disk, name))
     tier = tier or shelf(disk)
     known = key(2) in tier.contents
     assert known == (not restart or damage not in ("truncated", "emptied", "deleted"))
-    outcome = tier.load(*range(6))
-    assert (outcome.num_done, outcome.lost, bool(outcome.error)) == (2, keys(2), known)
-    assert tier.load(5).num_done == 0 and len(caplog.records) == known
-    tier.save(2, 5)
+    outcome = tier.load(0, 2, 3, 4, 5)
+    assert (outcome.num_done, outcome.lost, bool(outcome.error)) == (1, keys(2, 3, 4, 5), known)
+    assert tier.load(1).num_done == 0 and len(caplog.records) == known
+    tier.save(1, 2, 3, 4, 5)
     tier.close()
     assert shelf(disk).load(*range(6)).num_done == 6
 
@@ -168,7 +168,7 @@ def test_a_stuck_read_ends_by_the_deadline_and_holds_up_no_save(shelf, disk):
     stuck, next_one = tier.outcome(), tier.load(1)
     assert (stuck.num_done, next_one.num_done) == (0, 0) and "timeouts.transfer_s" in stuck.error
     path.write_bytes(data)
-    until(lambda: tier.load(1, 2).num_done == 2)
+    until(lambda: tier.save(2).num_done == tier.load(2).num_done == 1)
 
 
 def test_files_and_folders_are_private_whatever_the_umask(shelf, disk):

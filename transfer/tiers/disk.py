@@ -93,8 +93,11 @@ class DiskStore:
             copy_now(self.loader, self._pool, blocks[num_done : num_done + num_read], self._buffers, range(num_read))
             num_done += num_read
             if num_read < len(piece):
-                self.losses.add(keys[num_done])
                 break
+        # Damage seldom comes alone. The rest are about to be computed, so have them all saved afresh.
+        for key in keys[num_done:]:
+            self._files.distrust(key)
+            self.losses.add(key)
         return num_done
 
     def touch(self, keys: Sequence[BlockKey]) -> None:

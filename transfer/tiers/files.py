@@ -1,4 +1,4 @@
-"""One rank's block files: their format, and the one account of their bytes. Every method may wait for the disk.
+"""One rank's block files: their format, and the one account of their bytes. Its methods wait for the disk.
 
 A file is named FINGERPRINT-KEY.kv1, with the first 8 bytes of the runner's fingerprint and the whole key in hex. It
 holds a `_HEADER` and then the block, as it is in the pool. Its time of modification is its place in the eviction order.
@@ -38,7 +38,7 @@ def _rounded(num_bytes: int) -> int:
 
 
 class BlockFiles:
-    """One thread writes and touches, and any may read. Files of other fingerprints count, and age out."""
+    """One thread writes and touches, and any may do the rest. Files of other fingerprints count, and age out."""
 
     def __init__(self, folder: Folder, fingerprint: bytes, block_bytes: int, limit_bytes: int, losses: Losses) -> None:
         self._folder, self._fingerprint, self._limit_bytes, self._losses = folder, fingerprint, limit_bytes, losses
@@ -48,17 +48,24 @@ class BlockFiles:
         found = sorted(self._scan())
         self._sizes = OrderedDict((name, size) for _, name, size in found)  # least recently saved first
         self._num_bytes = sum(map(_rounded, self._sizes.values()))
+        self._unusable = {name for name, size in self._sizes.items() if size != self._size}  # they still take room
         self._latest_ns = found[-1][0] if found else 0
         self._make_room(0)
 
     def keys(self) -> list[BlockKey]:
         with self._lock:
-            return [key for name, size in self._sizes.items() if size == self._size and (key := self._key(name))]
+            return [key for name in self._sizes if name not in self._unusable and (key := self._key(name))]
 
     def has(self, key: BlockKey) -> bool:
         """As far as the account knows. This does not wait for the disk."""
         with self._lock:
-            return self._sizes.get(self._name(key)) == self._size
+            return (name := self._name(key)) in self._sizes and name not in self._unusable
+
+    def distrust(self, key: BlockKey) -> None:
+        """Lack the key until it is written again. This does not wait for the disk either."""
+        with self._lock:
+            if (name := self._name(key)) in self._sizes:
+                self._unusable.add(name)
 
     def write(self, key: BlockKey, block: memoryview) -> None:
         name, folder = self._name(key), self._folder
@@ -130,6 +137,7 @@ class BlockFiles:
         self._folder.remove(name)
         with self._lock:
             self._num_bytes -= _rounded(self._sizes.pop(name, 0))
+            self._unusable.discard(name)
 
     def _stamp(self, name: str) -> None:
         """The kernel's own stamps are too coarse to order a prompt's blocks, and the clock may go back."""
