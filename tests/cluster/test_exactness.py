@@ -1,30 +1,20 @@
-"""The same tokens and logprobs, bit for bit, whatever the cluster does.
-
-These are the real router, sockets, workers and links, as threads of one process: a cluster then starts in a moment.
-"""
+"""The same tokens and logprobs, bit for bit, whatever the cluster does."""
 
 import asyncio
-import socket
-import threading
-from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
 
-from kvbaton.cluster.dispatcher import Dispatcher
-from kvbaton.cluster.rank import Rank
-from kvbaton.cluster.wire import Address
 from kvbaton.decode.speculation import Speculation
 from kvbaton.decode.speculator import guess_by_lookup
-from kvbaton.engine.config import Config
 from kvbaton.engine.load import vector_paths
 from kvbaton.engine.model.checkpoint import open_checkpoint
-from kvbaton.engine.placement import Placement
 from kvbaton.engine.request import Request, Sampling
 from kvbaton.engine.step import Draw, Row, StepPlan
 from tests.checkpoints import tiny_checkpoint
 
 from .conftest import tokens
+from .threads import answers, running
 
 pytestmark = pytest.mark.skipif(not vector_paths(), reason="the native kernels are not built")
 
@@ -44,37 +34,6 @@ REQUESTS = [
 @pytest.fixture(scope="module")
 def checkpoint(model):
     return open_checkpoint(str(model), None)[0]
-
-
-@asynccontextmanager
-async def running(checkpoint, nodes, num_threads=1, **settings):
-    settings = {
-        "model": "tiny",
-        "workers": len(nodes),
-        "local_prefill": "never",
-        "kv": {"block_size": 16, "memory": "1MiB"},
-    } | settings
-    config, listener = Config.parse(settings), socket.create_server(("127.0.0.1", 0))
-    address = Address(*listener.getsockname(), b"s" * 32)
-    dispatcher = Dispatcher(config, checkpoint.spec.max_positions, 0)
-    routing = asyncio.create_task(dispatcher.run(listener, address.secret))
-    ranks = [Rank(0, node, "127.0.0.1") for node in nodes]
-    threads = [threading.Thread(target=rank.serve, args=(id, address), daemon=True) for id, rank in enumerate(ranks)]
-    for rank, thread in zip(ranks, threads, strict=True):
-        rank.load(checkpoint, config, Placement("cpu", num_threads, 1.0, vector_paths()[0]), None)
-        thread.start()
-    async with asyncio.timeout(60):
-        while not dispatcher.ready:
-            await asyncio.sleep(0.01)
-        yield dispatcher, address
-    for rank, thread in zip(ranks, threads, strict=True):
-        rank.stop()
-        thread.join()
-    routing.cancel()
-
-
-async def answers(dispatcher, requests):
-    return [[update async for updates in stream for update in updates] for stream in dispatcher.open(requests)]
 
 
 @pytest.fixture(scope="module")

@@ -10,26 +10,31 @@ import pytest
 from .conftest import EXACT, alive, at_rest, eventually, family, titled, tokens
 
 SEEDED = {"temperature": 1, "seed": 3, "ignore_eos": True}
+CALLS = [
+    (tokens(1, 50), EXACT | {"max_tokens": 3000}),
+    (tokens(2, 70), SEEDED | {"max_tokens": 40}),
+    (tokens(3, 10_000), EXACT | {"max_tokens": 40}),
+]
 
 
 def rest_of(stream):
     return [token for piece in stream for token in piece.token_ids]
 
 
+@pytest.fixture(scope="module")
+def undisturbed(cluster):
+    return [cluster.client.generate(prompt, **settings).token_ids for prompt, settings in CALLS]
+
+
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)
-def test_streams_at_every_stage_outlive_a_worker(cluster, victim, blow):
+def test_streams_at_every_stage_outlive_a_worker(cluster, undisturbed, victim, blow):
     client = cluster.client
     client.apply({"workers": 2, "ratio": "1:1"})
     before = at_rest(client, 2)
     pids = {worker["role"]: worker["pid"] for worker in before["workers"]}
-    calls = [
-        (tokens(1, 50), EXACT | {"max_tokens": 3000}),
-        (tokens(2, 70), SEEDED | {"max_tokens": 40}),
-        (tokens(3, 10_000), EXACT | {"max_tokens": 40}),
-    ]
     decoding, handing_off, prefilling = (
-        client.stream(prompt, **settings, cache_salt=f"{victim} {blow}") for prompt, settings in calls
+        client.stream(prompt, **settings, cache_salt=f"{victim} {blow}") for prompt, settings in CALLS
     )
     with ThreadPoolExecutor(1) as pool:
         outputs = [next(decoding).token_ids + next(decoding).token_ids]
@@ -44,7 +49,7 @@ def test_streams_at_every_stage_outlive_a_worker(cluster, victim, blow):
         outputs = [outputs[0] + rest_of(decoding), outputs[1] + rest_of(handing_off), long.result()]
 
     after = at_rest(client, 2)
-    assert outputs == [client.generate(prompt, **settings).token_ids for prompt, settings in calls]
+    assert outputs == undisturbed
     assert after["totals"]["replays"] - before["totals"]["replays"] >= (3 if victim == "decode" else 2)
     assert sorted(worker["role"] for worker in after["workers"]) == ["decode", "prefill"]
     eventually(lambda: not alive([process]))

@@ -86,32 +86,6 @@ def test_what_cannot_fit_is_refused_with_the_limit(client):
         client.generate(tokens(4, 16000), max_tokens=1000)
 
 
-def test_roles_and_workers_change_under_load(cluster, client, model, tmp_path):
-    settings = EXACT | {"max_tokens": 4000}
-    streams = [client.stream(tokens(tag, 200), **settings) for tag in range(30, 34)]
-    begun = [next(stream).token_ids + next(stream).token_ids for stream in streams]
-    assert Counter(worker["role"] for worker in client.set_ratio("2:1")["workers"]) == {"prefill": 2, "decode": 1}
-    assert client.generate(tokens(30, 201), max_tokens=2).usage.cached_tokens == 192
-
-    config = tmp_path / "config.yaml"
-    config.write_text(f"model: {model}\nratio: 1:1\nslo: {{gap_ms: 250}}\nmax_batch: 3")
-    refused = kvbaton("apply", config, "--url", cluster.url)
-    assert refused.returncode == 1 and "max_batch needs a restart" in refused.stderr
-    config.write_text(f"model: {model}\nratio: 1:1\nslo: {{gap_ms: 250}}")
-    assert kvbaton("apply", config, "--url", cluster.url).returncode == 0
-
-    outputs = [
-        first + [t for piece in rest for t in piece.token_ids] for first, rest in zip(begun, streams, strict=True)
-    ]
-    assert at_rest(client, 2)["slo"]["gap_ms"] == 250
-    eventually(lambda: len(titled(family(cluster._daemon.pid), "ray::RankActor")) == 2)
-    with ThreadPoolExecutor(4) as pool:
-        undisturbed = pool.map(lambda tag: client.generate(tokens(tag, 200), **settings).token_ids, range(30, 34))
-        assert outputs == list(undisturbed)
-    with pytest.raises(ConfigError, match="ratio"):
-        client.set_ratio("1:0")
-
-
 def test_a_client_that_leaves_frees_both_sides(client):
     before = client.status()["totals"]["output_tokens"]
     for tag in range(40, 46):
@@ -157,3 +131,30 @@ def test_generate_asks_a_running_cluster(cluster, client):
     expected = client.generate([{"role": "user", "content": "Hello"}], max_tokens=5, temperature=0)
     assert done.stdout.split() == expected.text.split()
     assert "KV blocks moved by shared_memory" in done.stderr
+
+
+def test_roles_and_workers_change_under_load(cluster, client, model, tmp_path):
+    """Last, as it leaves the cluster a worker short, and starting one takes seconds."""
+    settings = EXACT | {"max_tokens": 4000}
+    streams = [client.stream(tokens(tag, 200), **settings) for tag in range(30, 34)]
+    begun = [next(stream).token_ids + next(stream).token_ids for stream in streams]
+    assert Counter(worker["role"] for worker in client.set_ratio("2:1")["workers"]) == {"prefill": 2, "decode": 1}
+    assert client.generate(tokens(30, 201), max_tokens=2).usage.cached_tokens == 192
+
+    config = tmp_path / "config.yaml"
+    config.write_text(f"model: {model}\nratio: 1:1\nslo: {{gap_ms: 250}}\nmax_batch: 3")
+    refused = kvbaton("apply", config, "--url", cluster.url)
+    assert refused.returncode == 1 and "max_batch needs a restart" in refused.stderr
+    config.write_text(f"model: {model}\nratio: 1:1\nslo: {{gap_ms: 250}}")
+    assert kvbaton("apply", config, "--url", cluster.url).returncode == 0
+
+    outputs = [
+        first + [t for piece in rest for t in piece.token_ids] for first, rest in zip(begun, streams, strict=True)
+    ]
+    assert at_rest(client, 2)["slo"]["gap_ms"] == 250
+    eventually(lambda: len(titled(family(cluster._daemon.pid), "ray::RankActor")) == 2)
+    with ThreadPoolExecutor(4) as pool:
+        undisturbed = pool.map(lambda tag: client.generate(tokens(tag, 200), **settings).token_ids, range(30, 34))
+        assert outputs == list(undisturbed)
+    with pytest.raises(ConfigError, match="ratio"):
+        client.set_ratio("1:0")
