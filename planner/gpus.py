@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..engine import defaults
 from ..engine.config import Config
 from ..engine.cost import StepCost
-from ..engine.errors import StartError
+from ..engine.errors import RequestError, StartError
 from ..engine.kv.layout import DTYPE_BYTES, KvLayout
 from ..engine.model.spec import ModelSpec
 from ..engine.step import RunnerInfo
@@ -40,6 +40,12 @@ GPUS = {
         Gpu("b200", 178, 8000, 2250, 900),
     )
 }
+
+
+def find_gpu(name: str) -> Gpu:
+    if name.lower() not in GPUS:
+        raise RequestError(f"there is no data sheet for {name!r}; there are for {', '.join(GPUS)}")
+    return GPUS[name.lower()]
 
 
 def pool_bytes(layout: KvLayout, config: Config, memory_bytes: float) -> int:

@@ -2,16 +2,14 @@
 
 import argparse
 import json
-import math
 import os
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..engine.errors import RequestError
 from ..textfile import decode
-from .options import DEFAULT_URL, Commands
+from .options import DEFAULT_URL, Commands, positive, say
 
 if TYPE_CHECKING:  # the planner loads numpy and pydantic, which the other commands should not wait for
     from ..planner.outcomes import Summary
@@ -35,12 +33,6 @@ def add_commands(commands: Commands) -> None:
     add("--json", action="store_true", help="print JSON rather than a table")
     add("--plot", type=Path, metavar="FILE", help="also draw the runs, as .png, .svg or .pdf")
     parser.set_defaults(run=_run)
-
-
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(text)
-    return float(text)
 
 
 def rates(text: str) -> list[float] | str:
@@ -79,15 +71,15 @@ def _run(options: argparse.Namespace) -> int:
     target = Target.find(options.url, os.environ.get("KVBATON_API_KEY", ""), options.model)
     notes = workload.notes + target.notes
     for note in notes:
-        _say(note)
+        say(note)
     runs: list[Summary] = []
 
     def measure(rate: float | None) -> "Summary":
         paced = workload.at_rate(rate) if rate else workload
         pace = f" at {paced.rate:.3g} a second, over {paced.arrivals[-1].at_s:.0f} s" if paced.rate else ""
-        _say(f"sending {len(paced.arrivals)} requests{pace}")
+        say(f"sending {len(paced.arrivals)} requests{pace}")
         runs.append(run := outcomes.summarize(paced, target.run(paced), slo))
-        _say("\n".join(f"  {line}" for line in (f"{run.good_share:.0%} good", *run.notes)))
+        say("\n".join(f"  {line}" for line in (f"{run.good_share:.0%} good", *run.notes)))
         return run
 
     try:
@@ -113,7 +105,3 @@ def _run(options: argparse.Namespace) -> int:
         if runs and options.plot:
             report.plot({target.model: runs}, slo, options.plot)
     return int(all(run.failed == run.requests for run in runs))
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

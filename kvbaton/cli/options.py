@@ -1,7 +1,9 @@
 """The options that several commands share."""
 
 import argparse
+import math
 import os
+import sys
 from typing import TYPE_CHECKING, TypeAlias
 
 from ..client import Client
@@ -12,6 +14,23 @@ else:
     Commands = argparse._SubParsersAction
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def say(text: str) -> None:
+    """Progress goes to standard error, so that results can be piped."""
+    print(text, file=sys.stderr, flush=True)
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,114 @@
+"""`kvbaton size`: what a model's KV takes on a device, from its shape alone."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..engine.errors import RequestError
+from .options import Commands, count, positive
+
+if TYPE_CHECKING:
+    from ..engine.config import Config
+    from ..planner.sizing import Batch, Device, Sizes
+
+_FORMAT_VERSION = 1
+_CPU_LINK_GB_S = 10.0  # a copy within one host's memory
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser("size", help="work out a model's KV memory, with no weights and no GPU")
+    add = parser.add_argument
+    add("model", help="a hub id, a folder, a YAML config, or a preset such as llama-3-8b")
+    add("--device", default="cpu", help="cpu for this machine (the default), or a GPU such as h100")
+    add("--memory-gib", type=positive, help="the device's memory, if it differs")
+    add("--workers", type=count, help="how many share the device (default: 1 on a GPU, the config's or 2 on a CPU)")
+    add("--tokens", type=count, help="in each sequence (default: 4096, or the model's limit)")
+    add("--batch", type=count, default=32, help="how many sequences (default: %(default)s)")
+    add("--prefix", type=count, default=0, help="the tokens that they could share (default: half)")
+    add("--link-gb-s", type=positive, help="the handoff's bandwidth, in gigabytes a second (default: the device's)")
+    for key in ("dtype", "tensor_parallel", "max_model_len", "kv.dtype", "kv.block_size", "kv.memory", "kv.window"):
+        add("--" + key.replace(".", "-").replace("_", "-"), dest=f"config.{key}", metavar="VALUE", help=f"sets {key}")
+    add("--json", action="store_true", help="print JSON rather than a table")
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> None:
+    from ..planner.models import find_spec
+    from ..planner.sizing import Batch, size
+
+    config = _config(options)
+    device, spec = _device(options, config), find_spec(config.model, config.revision)
+    num_tokens = options.tokens or min(4096, config.max_model_len or spec.max_positions)
+    batch = Batch(options.batch, num_tokens, options.prefix)
+    sizes = size(spec, config, device, batch)
+    if options.json:
+        setting = {"model": config.model, "device": device.name, "tokens": num_tokens, "batch": options.batch}
+        estimated = device.is_gpu and config.kv.memory is None
+        print(json.dumps({"version": _FORMAT_VERSION} | setting | {"estimated": estimated} | asdict(sizes), indent=2))
+    else:
+        print(_describe(config, device, batch, sizes))
+
+
+def _config(options: argparse.Namespace) -> "Config":
+    from ..config_file import read_config
+
+    settings: dict[str, Any] = {}
+    for name, value in vars(options).items():
+        if name.startswith("config.") and value is not None:
+            *section, key = name.split(".")[1:]
+            (settings.setdefault(section[0], {}) if section else settings)[key] = value
+    if Path(options.model).suffix.lower() in (".yaml", ".yml"):
+        return read_config(options.model, settings)
+    return read_config(None, {"model": options.model} | settings)
+
+
+def _device(options: argparse.Namespace, config: "Config") -> "Device":
+    import psutil
+
+    from ..planner.gpus import find_gpu, link_bytes_s
+    from ..planner.sizing import Device
+
+    if options.device.lower() == "cpu":
+        if config.device == "cuda":
+            raise RequestError(f"{options.model} is for GPUs: name one, as in --device h100")
+        num_ranks = (options.workers or config.written_workers or 2) * config.tensor_parallel
+        name, memory, link = "cpu", psutil.virtual_memory().total, _CPU_LINK_GB_S * 1e9
+    else:
+        gpu, num_ranks = find_gpu(options.device), options.workers or 1
+        name, memory, link = gpu.name, int(gpu.memory_gib * 2**30), link_bytes_s(gpu)
+    memory = int(options.memory_gib * 2**30) if options.memory_gib else memory
+    return Device(name, name != "cpu", memory // num_ranks, options.link_gb_s * 1e9 if options.link_gb_s else link)
+
+
+def _describe(config: "Config", device: "Device", batch: "Batch", sizes: "Sizes") -> str:
+    from ..planner.report import align
+
+    pool = f"{_bytes(sizes.pool_bytes)}, or {sizes.num_blocks:,} blocks of {sizes.block_size} tokens"
+    if not sizes.num_blocks:
+        pool = "no room for one"
+    elif device.is_gpu and config.kv.memory is None:
+        pool += " (an estimate)"
+    capped = f", though max_batch is {sizes.max_batch}" if sizes.largest_batch > sizes.max_batch else ""
+    facts = {
+        "KV of a token": f"{sizes.token_bytes:,} bytes",
+        f"of {batch.num_tokens:,} tokens": _bytes(sizes.sequence_bytes),
+        f"of {batch.num_sequences:,} such sequences": _bytes(sizes.batch_bytes),
+        "weights": _bytes(sizes.weight_bytes),
+        "pool": pool,
+        "largest batch": f"{sizes.largest_batch:,} sequences{capped}",
+        "handoff of one": f"{sizes.handoff_ms:,.1f} ms at {device.link_bytes_s / 1e9:g} GB/s, before any overlap",
+    }
+    rows = [["with", "the batch takes", "saved", "largest batch"]]
+    for variant in sizes.variants:
+        saved = f"{variant.saved_share:.0%}" if variant.saved_share >= 0 else f"{1 - variant.saved_share:.1f}x as much"
+        rows.append([variant.name, _bytes(variant.batch_bytes), saved, f"{variant.largest_batch:,}"])
+    each = f"each of {config.tensor_parallel} ranks" if config.tensor_parallel > 1 else "a worker"
+    title = f"{config.model} on {device.name}, for {each} with {_bytes(device.memory_bytes)}"
+    return "\n".join([title, "", *(f"{name:<24}{fact}" for name, fact in facts.items()), "", align(rows)])
+
+
+def _bytes(number: int) -> str:
+    power = min(max(1, (number.bit_length() - 1) // 10), 4)
+    return f"{number / 1024**power:.4g} {'KMGT'[power - 1]}iB"
