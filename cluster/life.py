@@ -39,7 +39,8 @@ class Stage(Enum):
 class Route:
     prefiller: Member
     decoder: Member
-    num_cached_tokens: int  # on the prefiller, by the index
+    num_cached_tokens: int  # that the prefiller has or can fetch, by the index
+    holder: Member | None = None  # another worker, from which the prefiller is to fetch them
 
     @property
     def hands_off(self) -> bool:
@@ -51,8 +52,12 @@ class Attempt:
     id: SequenceId
     route: Route
     request: Request
-    keys: list[BlockKey]
+    keys: list[BlockKey]  # of the blocks that attention reads once the prompt is done
     stage: Stage = Stage.SENT
+    overlaps: bool = False  # its decoder fetches while its prefiller computes
+
+    def sender_for(self, receiver: Member) -> Member | None:
+        return self.route.holder if receiver is self.route.prefiller else self.route.prefiller
 
     @property
     def workers(self) -> tuple[Member, ...]:
@@ -78,6 +83,7 @@ class Life:
         self.num_attempts = 0
         self.num_deaths = 0  # workers that died while running it, since its last new token
         self.leaver: Member | None = None  # a leaving worker that has its KV
+        self.family: list[Life] = []  # the forks of its prompt, itself among them
         self._chain = chain
         self._send = send
         self._stage_began_ms = now_ms
@@ -87,12 +93,20 @@ class Life:
         return self._chain.whole(self.tokens)
 
     @property
+    def continues_fork(self) -> bool:
+        """Whether it is a later step of a beam search, and so decoding in all but name."""
+        return self.request.forks and bool(self.request.output)
+
+    @property
     def num_tokens_left(self) -> int:
         return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 
     def begin_attempt(self, id: SequenceId, route: Route, cost: StepCost) -> None:
         request = replace(self.request, output=tuple(self.tokens[len(self.request.prompt) :]))
-        self.attempt = attempt = Attempt(id, route, request, self.keys)
+        keys, window = self.keys, route.prefiller.window
+        self.attempt = attempt = Attempt(id, route, request, window.in_sight(keys, len(self.tokens)))
+        # A prompt that is not admitted whole may yet wait for room, so no decoder may hold blocks while waiting for it.
+        attempt.overlaps = route.hands_off and len(keys) <= window.max_blocks
         self.num_attempts += 1
         self.leaver = None
         self._charge_prefill(attempt, route.num_cached_tokens, cost)
@@ -104,7 +118,8 @@ class Life:
             route.prefiller.unclaimed[request.background].add(attempt.keys)
         self.trace.prefill_worker, self.trace.decode_worker = route.prefiller.id, route.decoder.id
         self.trace.link = link_between(route.prefiller.endpoint, route.decoder.endpoint) if route.hands_off else None
-        self._send(route.prefiller.id, m.Prefill(id, request, self.priority, route.hands_off))
+        num_peer_blocks = route.num_cached_tokens // route.prefiller.info.block_size if route.holder else 0
+        self._send(route.prefiller.id, m.Prefill(id, request, self.priority, route.hands_off, num_peer_blocks))
 
     def end_attempt(self) -> None:
         attempt, self.attempt = self.attempt, None
@@ -117,19 +132,19 @@ class Life:
 
     def admitted(self, attempt: Attempt, event: m.Admitted, cost: StepCost, now_ms: float) -> None:
         if attempt.stage is not Stage.SENT:
-            return  # its decoder is recomputing it
+            return  # a worker is recomputing it
         attempt.stage = Stage.PREFILL
         self.trace.queue_ms += self._lap(now_ms)
         if len(self.tokens) == len(self.request.prompt):
             self.trace.cached_tokens = event.num_cached_tokens
-        if attempt.route.hands_off:
+        if attempt.overlaps:
             self._send(attempt.route.decoder.id, m.Receive(attempt.id, attempt.request, self.priority))
         self.computed(attempt, event.num_cached_tokens, cost)
 
     def computed(self, attempt: Attempt, num_tokens: int, cost: StepCost) -> None:
         if attempt.stage is Stage.PREFILL:
             self._charge_prefill(attempt, num_tokens, cost)
-            if attempt.route.hands_off and num_tokens:
+            if attempt.overlaps and num_tokens:
                 self._send(attempt.route.decoder.id, m.Announce(attempt.id, num_tokens, None))
 
     def produced(self, attempt: Attempt, update: Update, now_ms: float) -> None:
@@ -144,6 +159,8 @@ class Life:
         elif update.finish is None:
             attempt.stage = Stage.HANDOFF
             attempt.route.prefiller.prefill_ms[attempt.id] = 0.0
+            if not attempt.overlaps:
+                self._send(attempt.route.decoder.id, m.Receive(attempt.id, attempt.request, self.priority))
             self._send(attempt.route.decoder.id, m.Announce(attempt.id, len(self.tokens) - 1, update.token_id))
 
     def received(self, attempt: Attempt, now_ms: float) -> None:

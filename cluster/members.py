@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from ..engine.config import Timeouts, num_prefill_workers
 from ..engine.kv.keys import BlockKey
+from ..engine.kv.window import Window
 from ..engine.step import SequenceId
 from .messages import Gauges, Hello
 from .prefix_index import KeyBag, PrefixIndex
@@ -19,11 +20,13 @@ class Role(StrEnum):
 class Member:
     def __init__(self, hello: Hello, timeouts: Timeouts) -> None:
         self.id, self.pid, self.endpoint, self.info = hello.worker_id, hello.pid, hello.endpoint, hello.info
+        self.window = Window(hello.info)
         self.cost = hello.cost
+        self.tier_block_ms = 0.0
         self.role = Role.COLOCATED
         self.leaving = False
         self.gauges = Gauges()
-        self.index = PrefixIndex(hello.keys)
+        self.index = PrefixIndex(hello)
         self.vitals = Vitals(timeouts)
         # Load is counted at dispatch, so a burst cannot pile up on a worker before it reports.
         self.prefill_ms: dict[SequenceId, float] = {}  # left to compute, for every prompt that it still holds

@@ -3,7 +3,7 @@
 A sequence id names one attempt at a request. A replay has a new one, so whatever arrives late is simply ignored.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..engine.config import Slo
 from ..engine.cost import StepCost
@@ -11,8 +11,10 @@ from ..engine.kv.keys import BlockKey
 from ..engine.request import Request, Update
 from ..engine.sequence import Priority
 from ..engine.step import RunnerInfo, SequenceId
+from ..transfer.ledger import TierGauges
 from ..transfer.link import Endpoint
 from ..transfer.messages import Message, Move, Moved, Pin, Pinned, Settle, Want, WorkerId
+from ..transfer.tier import Tier
 
 # From the router.
 
@@ -24,6 +26,7 @@ class Prefill(Message, frozen=True):
     request: Request
     priority: Priority
     hands_off: bool
+    num_peer_blocks: int = 0  # another worker has this many of its first blocks, and they are worth fetching
 
 
 class Receive(Message, frozen=True):
@@ -99,6 +102,7 @@ class Pulse(Message, frozen=True):
     num_transfers: int
     moving: bool
     cost: StepCost
+    tier_block_ms: float = 0.0  # to load one
 
 
 Event = Admitted | Computed | Produced | Received | Pulse | Want | Pinned | Moved
@@ -110,6 +114,7 @@ class Gauges(Struct, frozen=True, array_like=True):
     num_used_blocks: int = 0
     num_cached_blocks: int = 0
     num_preemptions: int = 0
+    tiers: dict[Tier, TierGauges] = field(default_factory=dict)
 
 
 class Report(Struct, frozen=True, array_like=True):
@@ -119,6 +124,8 @@ class Report(Struct, frozen=True, array_like=True):
     stored: list[BlockKey]
     evicted: list[BlockKey]
     gauges: Gauges
+    saved: list[BlockKey] = field(default_factory=list)  # to a tier
+    lost: list[BlockKey] = field(default_factory=list)  # by the last tier that had it
 
 
 class Hello(Struct, frozen=True):
@@ -130,3 +137,4 @@ class Hello(Struct, frozen=True):
     info: RunnerInfo
     cost: StepCost
     keys: list[BlockKey]
+    tier_keys: list[BlockKey] = field(default_factory=list)

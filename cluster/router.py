@@ -23,7 +23,7 @@ from ..transfer.broker import Broker
 from ..transfer.messages import Message, Moved, Pinned, Want, WorkerId
 from . import messages as m
 from .balance import Balancer
-from .life import Life, RequestId, Route, Stage
+from .life import Attempt, Life, RequestId, Route, Stage
 from .members import Member, Role, assign_roles
 from .routing import Prices, pick_route
 from .vitals import TICK_S
@@ -79,7 +79,7 @@ class Router:
     def max_model_len(self) -> int:
         if self._info is None:
             raise UnavailableError("the cluster is starting: no worker has joined yet")
-        return min(self._max_positions, self._info.num_blocks * self._info.block_size)
+        return min(self._max_positions, self._info.max_length or self._max_positions)
 
     @property
     def num_queued(self) -> int:
@@ -94,15 +94,19 @@ class Router:
         self._check(requests)
         assert self._info and self._prices
         lives = []
+        families: defaultdict[tuple[tuple[int, ...], str], list[Life]] = defaultdict(list)
         for request in requests:
             chain = KeyChain(self._info.fingerprint, request.cache_salt, self._info.block_size)
             life = Life(RequestId(next(self._request_ids)), request, chain, self._send, now_ms)
-            prefill_ms = self._prices.step.of_row(0, len(life.tokens))
+            if request.forks:
+                life.family = families[request.prompt, request.cache_salt]
+                life.family.append(life)
+            prefill_ms = 0.0 if life.continues_fork else self._prices.step.of_row(0, len(life.tokens))
             life.priority = Priority(request.background, now_ms + (0 if request.background else _PATIENCE * prefill_ms))
             self._lives[life.id] = life
             self._enqueue(life)
             lives.append(life)
-        self.totals.requests += len(lives)
+        self.totals.requests += sum(not life.continues_fork for life in lives)
         return lives
 
     def cancel(self, request_id: RequestId) -> None:
@@ -122,9 +126,9 @@ class Router:
                 cause = "; the KV pool holds no more, so raise kv.memory" if limit < self._max_positions else ""
                 asked = f"{len(request.prompt)} prompt tokens and {request.max_tokens} output tokens"
                 raise RequestError(f"{asked} exceed the limit of {limit} tokens{cause}")
-        if not (new := [len(request.prompt) for request in requests if not request.background]):
+        if not (new := [len(r.prompt) for r in requests if not (r.background or (r.forks and r.output))]):
             return
-        lives = (life for life in self._lives.values() if not life.request.background)
+        lives = (life for life in self._lives.values() if not (life.request.background or life.continues_fork))
         waiting = [len(life.tokens) for life in lives if not life.attempt or life.attempt.stage is not Stage.DECODE]
         limits = self.config.limits
         for name, most, num_new, num_waiting in (
@@ -160,6 +164,7 @@ class Router:
         running = [(life, life.attempt) for life in self._attempts.values() if life.attempt]
         closed = {attempt.route.decoder for life, attempt in running if life.num_deaths >= _SUSPECT_AFTER_DEATHS}
         members = [member for member in self.members.values() if not member.leaving and member not in closed]
+        holders = self.members.values()
         num_replays = sum(life.num_attempts > 1 and attempt.stage is not Stage.DECODE for life, attempt in running)
         for life in list(self._queue):
             if not members:
@@ -171,11 +176,19 @@ class Router:
                     self._begin(life, Route(member, member, 0))
             elif life.num_attempts and num_replays >= _MAX_REPLAYS_PER_WORKER * len(members):
                 continue
-            elif route := pick_route(life, members, self._prices, self.config.local_prefill == "auto"):
+            elif not life.num_attempts and (kin := next((k.attempt for k in life.family if k.attempt), None)):
+                self._follow(life, kin, members)
+            elif route := pick_route(life, members, holders, self._prices, self.config.local_prefill == "auto"):
                 num_replays += life.num_attempts > 0
                 self._begin(life, route)
             else:
                 break
+
+    def _follow(self, life: Life, kin: Attempt, members: list[Member]) -> None:
+        """A fork joins its kin on their decode worker, once the prompt's KV is there or is being computed there."""
+        decoder = kin.route.decoder
+        if decoder in members and (kin.stage is Stage.DECODE or not kin.route.hands_off):
+            self._begin(life, Route(decoder, decoder, len(life.tokens) - 1))
 
     def _begin(self, life: Life, route: Route) -> None:
         assert self._prices
@@ -284,7 +297,7 @@ class Router:
         if (member := self.members.get(worker_id)) is None:
             return
         member.gauges = report.gauges
-        member.index.update(report.stored, report.evicted)
+        member.index.update(report)
         for event in report.events:
             match event:
                 case m.Produced() | m.Admitted() | m.Computed() | m.Received():
@@ -292,13 +305,14 @@ class Router:
                         self._advance(life, event, now_ms)
                 case Want():
                     life = self._attempts.get(event.sequence_id)
-                    self._broker.want(event, life.attempt.route.prefiller.id if life and life.attempt else None)
+                    sender = life.attempt.sender_for(member) if life and life.attempt else None
+                    self._broker.want(event, sender.id if sender else None)
                 case Pinned():
                     self._broker.pinned(event, now_ms)
                 case Moved():
                     self._moved(member, event, now_ms)
                 case m.Pulse():
-                    member.cost = event.cost
+                    member.cost, member.tier_block_ms = event.cost, event.tier_block_ms
                     member.vitals.hear(event)
                 case _:
                     assert_never(event)

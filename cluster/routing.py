@@ -1,14 +1,14 @@
 """Picks a request's workers by one cost in milliseconds: queue, uncached prefill, transfer and decode.
 
 Every term comes from observed times, so there are no weights to tune. A cached prefix attracts requests until the
-queue in front of it costs more than computing it elsewhere.
+queue in front of it costs more than fetching or computing it elsewhere.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..engine.cost import StepCost
-from ..engine.kv.keys import BlockKey
 from .life import Life, Route
 from .members import Member, Role
 
@@ -22,18 +22,20 @@ class Prices:
     block_ms: float  # to move one block
 
 
-def pick_route(life: Life, members: Sequence[Member], prices: Prices, local_prefill: bool) -> Route | None:
-    """The cheapest route among `members`, or None if the request has to wait."""
-    quote = _Quote(life, life.keys, prices)
+def pick_route(
+    life: Life, members: Sequence[Member], holders: Collection[Member], prices: Prices, local_prefill: bool
+) -> Route | None:
+    """The cheapest route among `members`, or None if the request has to wait. Any of `holders` may send a prefix."""
+    quote = _Quote(life, holders, prices)
     decoders = [member for member in members if member.role is not Role.PREFILL] or list(members)
     prefillers = [life.leaver] if life.leaver else [member for member in members if member.role is Role.PREFILL]
-    if not prefillers or prefillers == decoders:
+    if not prefillers or prefillers == decoders or life.continues_fork:
         return quote.alone(decoders)[1]
 
     options = []
     if life.num_tokens_left == 1 and not life.leaver:  # nothing will be left to decode
         options.append(quote.alone(prefillers))
-    elif able := [member for member in prefillers if member.can_promise(quote.keys, life.request.background)]:
+    elif able := [member for member in prefillers if member.can_promise(quote.keys_in_sight, life.request.background)]:
         options.append(quote.handed_over(able, decoders))
     if life.num_attempts:  # a replay's KV may be on a decode worker
         options.append(quote.alone(decoders))
@@ -47,24 +49,53 @@ def _cheapest(costs_ms: dict[Member, float]) -> tuple[float, Member]:
     return costs_ms[member], member
 
 
-@dataclass(frozen=True)
+class _Start(NamedTuple):
+    """Where a worker would begin a prompt."""
+
+    cost_ms: float  # to fetch what it lacks before that point, and compute the rest
+    num_tokens: int
+    holder: Member | None
+
+
 class _Quote:
     """What each part of one request would cost on a given worker."""
 
-    life: Life
-    keys: list[BlockKey]
-    prices: Prices
+    def __init__(self, life: Life, holders: Collection[Member], prices: Prices) -> None:
+        self.life, self.prices = life, prices
+        anybody = next(iter(holders))
+        self._block_size = anybody.info.block_size
+        self._keys = life.keys
+        self.keys_in_sight = anybody.window.in_sight(self._keys, len(life.tokens))
+        self._reusable = [] if life.request.score_prompt else self._keys[: (len(life.tokens) - 1) // self._block_size]
+        held = ((member.index.num_fetchable(self._reusable), member) for member in holders)
+        self._num_held, self._holder = max(held, key=lambda pair: pair[0])
 
-    def num_cached_tokens(self, member: Member) -> int:
-        num_reusable = (len(self.life.tokens) - 1) // member.info.block_size
-        return min(member.index.num_matching(self.keys), num_reusable) * member.info.block_size
+    def start(self, member: Member) -> _Start:
+        num_cached = member.index.num_matching(self._reusable)
+        best = self._start(num_cached, 0.0, None)
+        for num_blocks, block_ms, holder in (
+            (member.index.num_loadable(self._reusable), member.tier_block_ms, None),
+            (self._num_held, self.prices.block_ms, self._holder),
+        ):
+            if num_blocks > num_cached and holder is not member:
+                fetch_ms = min(num_blocks - num_cached, len(self.keys_in_sight)) * block_ms
+                best = min(best, self._start(num_blocks, fetch_ms, holder), key=lambda start: start.cost_ms)
+        return best
+
+    def _start(self, num_blocks: int, fetch_ms: float, holder: Member | None) -> _Start:
+        start = num_blocks * self._block_size
+        return _Start(fetch_ms + self.prices.step.of_row(start, len(self.life.tokens) - start), start, holder)
+
+    def route(self, prefiller: Member, decoder: Member) -> Route:
+        start = self.start(prefiller)
+        return Route(prefiller, decoder, start.num_tokens, start.holder)
 
     def prefill_ms(self, member: Member) -> float:
-        start = self.num_cached_tokens(member)
-        return sum(member.prefill_ms.values()) + self.prices.step.of_row(start, len(self.life.tokens) - start)
+        return sum(member.prefill_ms.values()) + self.start(member).cost_ms
 
     def fetch_ms(self, member: Member) -> float:
-        return (len(self.keys) - member.index.num_matching(self.keys)) * self.prices.block_ms
+        num_lacking = len(self._keys) - member.index.num_matching(self._keys)
+        return min(num_lacking, len(self.keys_in_sight)) * self.prices.block_ms
 
     def decode_ms(self, member: Member) -> float:
         return sum(member.decode_ms.values()) * min(self.life.num_tokens_left - 1, _DECODE_HORIZON_TOKENS)
@@ -87,8 +118,8 @@ class _Quote:
     def handed_over(self, prefillers: Sequence[Member], decoders: Sequence[Member]) -> tuple[float, Route]:
         prefill_ms, prefiller = _cheapest({member: self.prefill_ms(member) for member in prefillers})
         decode_ms, decoder = _cheapest({member: self.fetch_ms(member) + self.decode_ms(member) for member in decoders})
-        return prefill_ms + decode_ms, Route(prefiller, decoder, self.num_cached_tokens(prefiller))
+        return prefill_ms + decode_ms, self.route(prefiller, decoder)
 
     def _local(self, prefill_ms: dict[Member, float]) -> tuple[float, Route]:
         cost_ms, member = _cheapest({member: ms + self.decode_ms(member) for member, ms in prefill_ms.items()})
-        return cost_ms, Route(member, member, self.num_cached_tokens(member))
+        return cost_ms, self.route(member, member)

@@ -5,6 +5,7 @@ It can do both kinds of work: a role is only what the router sends it. It has no
 """
 
 from collections import deque
+from collections.abc import Mapping
 from typing import assert_never
 
 from ..decode.scheduler import DecodeScheduler
@@ -18,26 +19,33 @@ from ..engine.request import Finish, Update
 from ..engine.sequence import Sequence
 from ..engine.step import Row, RowResult, RunnerInfo, SequenceId, StepPlan
 from ..engine.tables import BlockTables
+from ..prefill.prefixes import Prefixes
 from ..prefill.scheduler import PrefillScheduler
 from ..transfer.ends import FetchEnds
 from ..transfer.handoff import Receiver
+from ..transfer.ledger import Ledger
 from ..transfer.link import Endpoint
 from ..transfer.messages import Move, Pin, Settle, WorkerId
+from ..transfer.tier import Order, Outcome, Tier
 from . import messages as m
 
 
 class Worker:
-    def __init__(self, id: WorkerId, info: RunnerInfo, fit: CostFit) -> None:
+    def __init__(
+        self, id: WorkerId, info: RunnerInfo, fit: CostFit, tiers: Mapping[Tier, list[BlockKey]] | None = None
+    ) -> None:
+        """`tiers` has the keys that each tier holds already."""
         self.id = id
         self._info = info
         self._fit = fit
         self._slo = Slo()
         self._takes_handoffs = False
         self._pool = BlockPool(info.num_blocks)
-        self._tables = BlockTables(self._pool, info.block_size, info.max_batch)
+        self._ledger = Ledger(self._pool, tiers or {})
+        self._tables = BlockTables(self._pool, info, self._ledger.save)
         self._ends = FetchEnds(self._pool)
-        self._receiver = Receiver(id, self._tables, self._ends)
-        self._prefill = PrefillScheduler(self._tables)
+        self._receiver = Receiver(id, self._tables, self._ends, self._ledger)
+        self._prefill = PrefillScheduler(self._tables, Prefixes(self._tables, self._receiver, self._ledger))
         self._decode = DecodeScheduler(self._tables, self._receiver)
         self._speculation = Speculation(self._tables, info)
         self._sequences: dict[SequenceId, Sequence] = {}
@@ -56,23 +64,25 @@ class Worker:
             len(self._launched) == self._info.depth or not self._decode.can_plan_ahead(self._prefill.starved)
         ):
             return None
-        decoding = self._takes_handoffs or bool(self._decode.running or len(self._receiver))
+        decoding = self._takes_handoffs or bool(self._decode.running) or self._receiver.expects_handoff
         budget = Budget(self._fit.cost, self._slo, self._info.chunk_tokens, decoding, self._decode.has_newcomer)
         chosen, preempted = self._decode.plan(budget, self._prefill.starved)
         for sequence in preempted:
             self._num_preemptions += 1
             self._prefill.add(sequence)
-        chunks, admitted = self._prefill.plan(budget, self._decode.starved)
-        self._events += [m.Admitted(sequence.id, sequence.num_computed) for sequence in admitted]
-        counts = dict.fromkeys(chosen, 1) | chunks
-        if not counts:
-            if preempted:  # what that freed may let a handoff in
-                self._advance_handoffs()
-            return self.plan() if preempted else None
+        prefill = self._prefill.plan(budget, self._decode.starved)
+        self._events += [m.Admitted(sequence.id, sequence.num_computed) for sequence in prefill.admitted]
+        guesses = self._speculation.plan(chosen, budget, self._fit.cost) if chosen and not prefill.chunks else {}
+        plan = self._schedule(dict.fromkeys(chosen, 1) | prefill.chunks, guesses) if chosen or prefill.chunks else None
+        if preempted or prefill.stirred:  # a fetch may now begin, or a handoff come in
+            self._advance_fetches()
+            return plan or self.plan()
+        return plan
+
+    def _schedule(self, counts: dict[Sequence, int], guesses: dict[Sequence, int]) -> StepPlan:
         previous = {sequence: index for index, sequence in enumerate(self._launched[-1][1])} if self._launched else {}
-        guesses = {} if chunks else self._speculation.plan(chosen, budget, self._fit.cost)
         rows = tuple(s.schedule(count, previous.get(s), guesses.get(s, 0)) for s, count in counts.items())
-        plan, self._retired = StepPlan(rows, tuple(self._retired)), []
+        plan, self._retired = StepPlan(rows, tuple(self._retired), tuple(s.copy for s in counts if s.copy)), []
         self._launched.append((plan, list(counts)))
         return plan
 
@@ -89,12 +99,13 @@ class Worker:
             for outcome in self._speculation.absorb(sequence, result):
                 if sequence.id in self._sequences:
                     self._absorb_row(sequence, row, outcome)
-        self._advance_handoffs()
+        self._advance_fetches()
 
     def _absorb_row(self, sequence: Sequence, row: Row, result: RowResult) -> None:
         self._tables.advance(sequence, len(row.token_ids))
-        if row.draw is not None and sequence.hands_off:
-            self._tables.publish_whole(sequence)
+        ends_prompt = row.draw is not None and self._prefill.is_active(sequence)
+        if ends_prompt:
+            self._tables.publish_whole(sequence) if sequence.hands_off else self._tables.lend_tail(sequence)
         update = sequence.accept(result)
         if update is None:
             self._events.append(m.Computed(sequence.id, sequence.num_computed))
@@ -102,18 +113,20 @@ class Worker:
         self._events.append(m.Produced(sequence.id, update))
         if update.finish or sequence.hands_off:
             self._end(sequence)
-        elif self._prefill.is_active(sequence):
+        elif ends_prompt:
             self._prefill.remove(sequence)
             self._decode.add(sequence)
 
-    # The router and the links.
+    # The router, the links and the tiers.
 
     def hello(self, pid: int, endpoint: Endpoint) -> m.Hello:
         """Start afresh with a router. What the last one asked for is dropped, and the cache is kept."""
         self.drop_all()
         self._pool.take_events()
+        self._ledger.take_events()
         self._events, self._gauges = [], m.Gauges()
-        return m.Hello(self.id, pid, endpoint, self._info, self._fit.cost, self._pool.cached_keys())
+        keys, tier_keys = self._pool.cached_keys(), self._ledger.all_keys()
+        return m.Hello(self.id, pid, endpoint, self._info, self._fit.cost, keys, tier_keys)
 
     def drop_all(self) -> None:
         for sequence_id in (*self._sequences, *self._promises):
@@ -137,37 +150,46 @@ class Worker:
                 self._ends.settle(command.fetch_id, command.num_landed)
             case m.Ping():
                 self._slo, self._takes_handoffs, ends = command.slo, command.takes_handoffs, self._ends
-                pulse = m.Pulse(self._num_steps, bool(self._launched), ends.num_moved, ends.moving, self._fit.cost)
-                self._events.append(pulse)
+                progress = self._num_steps, bool(self._launched), ends.num_moved, ends.moving
+                self._events.append(m.Pulse(*progress, self._fit.cost, self._ledger.block_ms))
             case m.Forget():
                 pass
             case _:
                 assert_never(command)
-        self._advance_handoffs()
+        self._advance_fetches()
 
     def transfer_ended(self, number: int, error: str | None) -> None:
         self._events.append(self._ends.moved(number, error))
-        self._advance_handoffs()
+        self._advance_fetches()
+
+    def take_orders(self) -> list[Order]:
+        """What the tiers should do next."""
+        return self._ledger.take_orders()
+
+    def order_ended(self, outcome: Outcome) -> None:
+        self._ledger.ended(outcome)
+        self._advance_fetches()
 
     def report(self) -> m.Report | None:
         """What the router has not heard yet, if anything."""
-        num_running = len(self._tables.admitted)
+        pool, num_running = self._pool, len(self._tables.admitted)
         num_waiting = sum(not sequence.blocks for sequence in self._sequences.values())
-        gauges = m.Gauges(num_running, num_waiting, self._pool.num_used, self._pool.num_cached, self._num_preemptions)
-        stored, evicted = self._pool.take_events()
-        if not (self._events or stored or evicted or gauges != self._gauges):
+        gauges = m.Gauges(
+            num_running, num_waiting, pool.num_used, pool.num_cached, self._num_preemptions, self._ledger.gauges()
+        )
+        (stored, evicted), (saved, lost) = pool.take_events(), self._ledger.take_events()
+        if not (self._events or stored or evicted or saved or lost or gauges != self._gauges):
             return None
         events, self._events, self._gauges = self._events, [], gauges
-        return m.Report(events, stored, evicted, gauges)
+        return m.Report(events, stored, evicted, gauges, saved, lost)
 
     def check(self) -> None:
-        """Assert that every hold on a block belongs to a sequence or a fetch."""
-        tables = (block for sequence in self._tables.admitted.values() for block in sequence.blocks)
-        self._pool.check([*tables, *self._ends.holds()])
+        """Assert that every hold on a block belongs to a sequence, a fetch or a tier's copy."""
+        self._pool.check([*self._tables.holds(), *self._ends.holds(), *self._ledger.holds()])
 
     @property
     def idle(self) -> bool:
-        return not (self._sequences or self._promises or self._launched or self._pool.num_used or len(self._receiver))
+        return self._receiver.idle and not (self._sequences or self._promises or self._launched or self._pool.num_used)
 
     # A sequence's beginning and end.
 
@@ -183,26 +205,34 @@ class Worker:
         if isinstance(command, m.Receive):
             self._decode.expect(sequence)
             return
+        sequence.num_peer_blocks = command.num_peer_blocks
         self._prefill.add(sequence)
         if hands_off:
-            self._promises[sequence.id] = sequence.keys_with_tail
+            self._promises[sequence.id] = self._tables.window.in_sight(sequence.keys_with_tail, len(sequence.tokens))
             self._pool.promise(self._promises[sequence.id])
 
-    def _advance_handoffs(self) -> None:
-        while len(self._receiver):
+    def _advance_fetches(self) -> None:
+        while not self._receiver.idle:
             self._decode.admit(self._prefill.starved)
             wants, over = self._receiver.advance()
             self._events += wants
-            for sequence in over:
-                whole = sequence.num_computed == len(sequence.tokens) - 1
-                self._events.append(m.Received(sequence.id, whole))
-                if whole:
-                    self._decode.add(sequence)
-                else:
-                    self._tables.release(sequence)
-                    self._prefill.add(sequence)
+            for sequence, whole in over.items():
+                self._arrived(sequence, whole)
             if not over:
                 return
+
+    def _arrived(self, sequence: Sequence, whole: bool) -> None:
+        is_prefix = self._prefill.is_active(sequence)
+        if not is_prefix:
+            self._events.append(m.Received(sequence.id, whole))
+        if not whole:
+            self._prefill.remove(sequence)
+            self._prefill.add(sequence)
+        elif is_prefix:
+            self._events.append(m.Admitted(sequence.id, sequence.num_computed))
+        else:
+            self._tables.lend_tail(sequence)
+            self._decode.add(sequence)
 
     def _drop(self, sequence_id: SequenceId) -> None:
         self._pool.withdraw(self._promises.pop(sequence_id, ()))
@@ -215,6 +245,8 @@ class Worker:
             self._prefill.remove(sequence)
             self._decode.remove(sequence)
             self._speculation.forget(sequence)
+            if self._ledger.has_tiers:
+                self._ledger.touch(sequence.keys)
         if not sequence.num_in_flight:
             self._tables.release(sequence)
             self._retired.append(sequence.id)

@@ -24,7 +24,7 @@ def step_limit_ms(cost: StepCost, slo: Slo, decoding: bool) -> float:
 class Budget:
     def __init__(self, cost: StepCost, slo: Slo, chunk_tokens: int, decoding: bool, hurried: bool) -> None:
         """`hurried`: a stream is being handed over. It lands in mid-step, so its first gap spans two steps."""
-        self._cost = cost
+        self.cost = cost
         self._left_ms = step_limit_ms(cost, slo, decoding) / (2 if hurried else 1) - cost.base_ms
         self._left_tokens = chunk_tokens
         self._has_chunk = False
@@ -34,15 +34,15 @@ class Budget:
         return self._left_ms > 0
 
     def take_token(self, start: int) -> None:
-        self._left_ms -= self._cost.of_row(start, 1)
+        self._left_ms -= self.cost.of_row(start, 1)
 
     def chunk_size(self, start: int, num_wanted: int) -> int:
         """How many tokens from `start` on still fit. A step's first chunk always gets some, so prefill never stops."""
         most = min(num_wanted, self._left_tokens)
-        fitting = bisect_right(range(1, most + 1), self._left_ms, key=lambda count: self._cost.of_row(start, count))
+        fitting = bisect_right(range(1, most + 1), self._left_ms, key=lambda count: self.cost.of_row(start, count))
         return fitting if self._has_chunk else max(fitting, min(most, _MIN_CHUNK_TOKENS))
 
     def take_chunk(self, start: int, num_tokens: int) -> None:
-        self._left_ms -= self._cost.of_row(start, num_tokens)
+        self._left_ms -= self.cost.of_row(start, num_tokens)
         self._left_tokens -= num_tokens
         self._has_chunk = True

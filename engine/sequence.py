@@ -29,6 +29,9 @@ class Sequence:
         self.hands_off = hands_off  # it leaves this worker after drawing one token
         self.tokens = [*request.prompt, *request.output]
         self.blocks: list[BlockId] = []  # empty until admitted
+        self.gap = range(0)  # the entries of `blocks` that have left the window
+        self.copy: tuple[BlockId, BlockId] | None = None  # a fork's block, and its own, to be filled by its next step
+        self.num_peer_blocks = 0  # how much of its prompt the router says is worth fetching from another worker
         self.num_computed = 0
         self.num_in_flight = 0
         self._chain = chain
@@ -43,6 +46,21 @@ class Sequence:
         return self._chain.whole(self.tokens)
 
     @property
+    def tail_keys(self) -> list[BlockKey]:
+        """Those of the blocks that a twin or a parent may have left for it to copy."""
+        end = len(self.tokens)
+        if not self.request.forks or self.scores_prompt or (end - 1) % self._chain.block_size == 0:
+            return []
+        return [self.fork_key(end), self.fork_key(end - 1)]
+
+    def fork_key(self, end: int) -> BlockKey:
+        return self._chain.fork(self.tokens, end)
+
+    @property
+    def held(self) -> list[BlockId]:
+        return [*self.blocks[: self.gap.start], *self.blocks[self.gap.stop :], *(self.copy or ())[:1]]
+
+    @property
     def num_scheduled(self) -> int:
         return self.num_computed + self.num_in_flight
 
@@ -54,6 +72,10 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         return self.request.score_prompt and len(self.tokens) == len(self.request.prompt)
+
+    def rewind(self) -> None:
+        """Forget its table and all that was computed in it. Its tokens stay."""
+        self.blocks, self.gap, self.copy, self.num_computed, self._scores = [], range(0), None, 0, []
 
     def schedule(self, num_tokens: int, previous_row: int | None, max_guesses: int = 0) -> Row:
         """Put its next tokens in flight. `previous_row` is its place in the step before, if that is still running."""

@@ -79,6 +79,14 @@ class RunnerInfo(Struct, frozen=True):
     sink_tokens: int = 0  # how many first positions every token sees besides
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
 
+    @property
+    def max_length(self) -> int | None:
+        """The longest sequence that the pool can run. None if it can run any, as the window fits."""
+        size = self.block_size
+        if self.window and -(-self.sink_tokens // size) + -(-(self.window - 1) // size) < self.num_blocks:
+            return None
+        return self.num_blocks * size
+
 
 class Runner(Protocol):
     """Runs plans in the order given. One thread calls it."""

@@ -1,21 +1,33 @@
 """Chooses the prompt chunks of each step.
 
 Prompts are served in priority order, chunk by chunk, so a short one overtakes a long one that is half done. Each is
-admitted whole and as late as possible, so that it finds in the cache what those before it computed. Once admitted it
-needs nothing more from anybody, and is never preempted.
+admitted whole and as late as possible, so that it finds in the cache what those before it computed; only a prefix that
+must be fetched is sent for while it still queues. Once admitted it needs nothing more from anybody, and is never
+preempted. The exception is a prompt longer than its window's table, which starts again if it cannot get a block.
 """
 
 from bisect import insort
+from dataclasses import dataclass, field
 
 from ..engine.budget import Budget
 from ..engine.sequence import Priority, Sequence
-from ..engine.step import BlockId
 from ..engine.tables import BlockTables
+from .prefixes import Prefixes
+
+_MAX_EARLY = 8  # how far down the queue prefixes are fetched ahead
+
+
+@dataclass
+class PrefillPlan:
+    chunks: dict[Sequence, int] = field(default_factory=dict)  # how many tokens each runs
+    admitted: list[Sequence] = field(default_factory=list)  # just now, and ready to run
+    stirred: bool = False  # a fetch is to begin, or blocks were freed
 
 
 class PrefillScheduler:
-    def __init__(self, tables: BlockTables) -> None:
+    def __init__(self, tables: BlockTables, prefixes: Prefixes) -> None:
         self._tables = tables
+        self._prefixes = prefixes
         self._queue: list[Sequence] = []  # by priority, admitted or not
         self._active: list[Sequence] = []  # the admitted ones
         self._starved: Sequence | None = None
@@ -38,51 +50,70 @@ class PrefillScheduler:
         if sequence is self._starved:
             self._starved = None
 
-    def plan(self, budget: Budget, rival: Priority | None) -> tuple[dict[Sequence, int], list[Sequence]]:
-        """Each chosen sequence's token count, and which were admitted just now. `rival` waits for room elsewhere."""
-        chunks: dict[Sequence, int] = {}
-        admitted: list[Sequence] = []
-        may_admit = True
+    def plan(self, budget: Budget, rival: Priority | None) -> PrefillPlan:
+        """`rival` waits for room elsewhere."""
+        plan, may_admit = PrefillPlan(), True
         for sequence in self._queue:
             if not budget.chunk_size(0, 1):
                 break
+            if sequence.blocks:
+                self._unstick(sequence, plan)
             if not sequence.blocks:
                 if not may_admit:
                     continue
-                cached = self._cached_prefix(sequence)
-                if leader := self._computing_next_block(sequence, len(cached)):
+                num_cached = self._prefixes.num_cached_blocks(sequence)
+                if leader := self._prefixes.supplier(sequence, num_cached, self._active):
                     sequence = leader  # it lends its turn, and will find the block in the cache
-                elif not budget.chunk_size(len(cached) * self._tables.block_size, 1):
+                elif not budget.chunk_size(num_cached * self._tables.block_size, 1):
                     break
-                elif may_admit := self._admit(sequence, cached, rival):
-                    admitted.append(sequence)
-                else:
+                elif not (may_admit := self._admit(sequence, num_cached, budget, rival, plan)):
+                    self._starved = sequence
                     continue
-            start = sequence.num_scheduled
-            if sequence not in chunks and (count := budget.chunk_size(start, len(sequence.tokens) - start)):
-                budget.take_chunk(start, count)
-                chunks[sequence] = count
-        return chunks, admitted
+            if sequence not in plan.chunks and not self._prefixes.is_arriving(sequence):
+                start = sequence.num_scheduled
+                if count := budget.chunk_size(start, min(len(sequence.tokens) - start, self._tables.room(sequence))):
+                    budget.take_chunk(start, count)
+                    plan.chunks[sequence] = count
+        if self._starved is None and rival is None:
+            self._fetch_ahead(budget, plan)
+        return plan
 
-    def _admit(self, sequence: Sequence, cached: list[BlockId], rival: Priority | None) -> bool:
-        if (rival is not None and rival < sequence.priority) or not self._tables.admit(sequence, cached):
-            self._starved = sequence
+    def _admit(
+        self, sequence: Sequence, num_cached: int, budget: Budget, rival: Priority | None, plan: PrefillPlan
+    ) -> bool:
+        if rival is not None and rival < sequence.priority:
+            return False
+        prefix = self._prefixes.best(sequence, num_cached, budget.cost)
+        if not self._prefixes.admit(sequence, prefix):
             return False
         if sequence is self._starved:
             self._starved = None
         self._active.append(sequence)
+        plan.stirred |= prefix.needs_fetch
+        if not prefix.needs_fetch:
+            plan.admitted.append(sequence)
         return True
 
-    def _num_reusable_blocks(self, sequence: Sequence) -> int:
-        """The last token is always run, because its logits are needed; and scoring needs every token's."""
-        return 0 if sequence.scores_prompt else (len(sequence.tokens) - 1) // self._tables.block_size
+    def _fetch_ahead(self, budget: Budget, plan: PrefillPlan) -> None:
+        """Send for the prefixes of the prompts that are next in line."""
+        for sequence in self._queue[:_MAX_EARLY]:
+            if sequence.blocks or not self._prefixes.may_fetch(sequence):
+                continue
+            num_cached = self._prefixes.num_cached_blocks(sequence)
+            if self._prefixes.supplier(sequence, num_cached, self._active):
+                continue
+            prefix = self._prefixes.best(sequence, num_cached, budget.cost)
+            if prefix.needs_fetch and self._prefixes.admit(sequence, prefix):
+                self._active.append(sequence)
+                plan.stirred = True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[BlockId]:
-        return self._tables.pool.lookup(sequence.keys[: self._num_reusable_blocks(sequence)])
-
-    def _computing_next_block(self, sequence: Sequence, index: int) -> Sequence | None:
-        """The admitted sequence, if any, that is going to write the very block that this one needs next."""
-        if index >= self._num_reusable_blocks(sequence):
-            return None
-        end, key = (index + 1) * self._tables.block_size, sequence.keys[index]
-        return next((s for s in self._active if s.num_computed < end <= len(s.tokens) and s.keys[index] == key), None)
+    def _unstick(self, sequence: Sequence, plan: PrefillPlan) -> None:
+        """A table runs out when the blocks that left its window are still held by others."""
+        if not self._tables.is_full(sequence) or sequence.num_in_flight or sequence in plan.chunks:
+            return
+        if self._tables.pool.num_free:
+            self._tables.grow(sequence)
+        elif len(self._tables.admitted) > 1:  # alone, it only waits for copies to end
+            self._tables.release(sequence)
+            self._active.remove(sequence)
+            plan.stirred = True

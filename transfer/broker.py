@@ -59,7 +59,7 @@ class Broker:
 
     def want(self, want: Want, sender: WorkerId | None) -> None:
         """Begin a fetch, or refuse it if there is no longer anybody to fetch from."""
-        if sender is None:
+        if sender is None or sender not in self._endpoints:
             self._send(want.fetch_id.receiver, Settle(want.fetch_id, 0))
             return
         self._fetches[want.fetch_id] = _Fetch(want, sender)

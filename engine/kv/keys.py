@@ -27,12 +27,12 @@ class KeyChain:
     def __init__(self, fingerprint: bytes, salt: str, block_size: int) -> None:
         parts = (_FORMAT, fingerprint, salt.encode(errors="surrogatepass"))
         self._root = hashlib.sha256(b"".join(struct.pack("<Q", len(part)) + part for part in parts)).digest()
-        self._block_size = block_size
+        self.block_size = block_size
         self._keys: list[BlockKey] = []
 
     def full(self, tokens: Sequence[int]) -> list[BlockKey]:
         """The keys of the full blocks. The list is the chain's own: read it, do not change it."""
-        size = self._block_size
+        size = self.block_size
         for index in range(len(self._keys), len(tokens) // size):
             self._keys.append(_link(self._last(), tokens[index * size : (index + 1) * size]))
         return self._keys
@@ -40,8 +40,18 @@ class KeyChain:
     def whole(self, tokens: Sequence[int]) -> list[BlockKey]:
         """Those, and one for a partial last block. A key includes its token count, so that one matches no other."""
         keys = self.full(tokens)
-        tail = tokens[len(keys) * self._block_size :]
+        tail = tokens[len(keys) * self.block_size :]
         return [*keys, _link(self._last(), tail)] if tail else list(keys)
+
+    def fork(self, tokens: Sequence[int], end: int) -> BlockKey:
+        """The key under which forks find the block in which `tokens[:end]` ends.
+
+        A partial one may still be growing, so its key is not the one of `whole`, which another worker could fetch.
+        """
+        keys, (index, num_tokens) = self.full(tokens), divmod(end, self.block_size)
+        if not num_tokens:
+            return keys[index - 1]
+        return _link(b"fork" + (keys[index - 1] if index else self._root), tokens[end - num_tokens : end])
 
     def _last(self) -> bytes:
         return self._keys[-1] if self._keys else self._root

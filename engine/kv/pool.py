@@ -7,7 +7,8 @@ A block is in exactly one state, and a new holder takes from them in this order:
     promised   the same, but a handoff has yet to fetch it
     held       one or more holders; never taken
 
-A block gets its key only once it is written, loses it before it is reused, and is not written in between.
+A block gets its key only once it is written, and loses it before it is reused. The slots that the key names are not
+written in between.
 """
 
 from collections import Counter, OrderedDict
@@ -45,6 +46,12 @@ class BlockPool:
     def cached_keys(self) -> list[BlockKey]:
         return list(self._blocks)
 
+    def __contains__(self, key: BlockKey) -> bool:
+        return key in self._blocks
+
+    def find(self, key: BlockKey) -> BlockId | None:
+        return self._blocks.get(key)
+
     def lookup(self, keys: Iterable[BlockKey]) -> list[BlockId]:
         """The blocks of the longest cached run of leading keys. `acquire` them before anything else allocates."""
         blocks = []
@@ -79,9 +86,10 @@ class BlockPool:
                 self._empty.append(block)
 
     def publish(self, block: BlockId, key: BlockKey) -> None:
-        """Cache a held, written block. If another block already has the key, this one stays private."""
-        assert self._num_holders[block] > 0 and self._keys.get(block, key) == key
+        """Cache a held, written block, in place of any key that it had. If another has this key, nothing changes."""
+        assert self._num_holders[block] > 0
         if key not in self._blocks:
+            self._unpublish(block)
             self._blocks[key], self._keys[block] = block, key
             self._changes[key] = True
 
@@ -130,8 +138,11 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = (self._idle or self._promised).popitem(last=False)
-            key = self._keys.pop(block)
-            del self._blocks[key]
-            self._changes[key] = False
+            self._unpublish(block)
         self._num_holders[block] = 1
         return block
+
+    def _unpublish(self, block: BlockId) -> None:
+        if key := self._keys.pop(block, None):
+            del self._blocks[key]
+            self._changes[key] = False

@@ -4,13 +4,14 @@ Each slot of the fake pool holds a fingerprint of the prefix that wrote it, and 
 read through the block table.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 
 from kvbaton.decode.speculation import verify, with_guesses
 from kvbaton.engine.cost import CostFit
 from kvbaton.engine.request import Logprobs, Request
 from kvbaton.engine.step import Row, RowResult, StepPlan
 from kvbaton.transfer.link import LinkKind, link_between
+from kvbaton.transfer.tier import Load, Outcome, Tier, Touch
 
 VOCAB_SIZE = 50
 GARBAGE = -1
@@ -20,17 +21,24 @@ def fingerprint(previous, token):
     return hash((previous, token))  # of ints only, so the same in every process
 
 
+def seen(length, info):
+    """The positions that the last of `length` tokens attends to."""
+    if info is None or info.window is None:
+        return range(length)
+    return [p for p in range(length) if p < info.sink_tokens or p >= length - info.window]
+
+
 def draw(slots, seed, position):
     return hash((*slots, seed, position)) % VOCAB_SIZE
 
 
-def reference(request):
+def reference(request, info=None):
     """The right output, computed with no pool."""
     slots, output = [], []
     for token in request.prompt:
         slots.append(fingerprint(slots[-1] if slots else 0, token))
     while len(output) < request.max_tokens and not (output and output[-1] in request.sampling.stop_ids):
-        output.append(draw(slots, request.sampling.seed, len(output)))
+        output.append(draw([slots[p] for p in seen(len(slots), info)], request.sampling.seed, len(output)))
         slots.append(fingerprint(slots[-1], output[-1]))
     return output
 
@@ -64,6 +72,8 @@ class FakeModel:
         assert sum(len(row.token_ids) for row in plan.rows if len(row.token_ids) > 1) <= self.info.chunk_tokens
         written = self.written_blocks(plan)
         assert len(written) == len(set(written)), "two rows write to one block"
+        for source, target in plan.copies:
+            self.memory[target] = list(self.memory[source])
         self._last = verify(guesses, [self._run_row(row) for row in with_guesses(plan, guesses).rows], 0.1)
         return self._last
 
@@ -72,13 +82,15 @@ class FakeModel:
             return []
         draw, history = row.draw, row.draw.history
         num_prompt = len(history) - draw.position
-        right = reference(Request(history[:num_prompt], draw.position + row.max_guesses, draw.sampling))
+        right = reference(Request(history[:num_prompt], draw.position + row.max_guesses, draw.sampling), self.info)
         return [token if token >= self.num_unguessable else token + 1 for token in right[draw.position :]]
 
     def _run_row(self, row):
         size = self.info.block_size
         slots = [value for block in row.blocks for value in self.memory[block]][: row.start]
-        assert GARBAGE not in slots, "read a slot that nothing had written"
+        assert all(slots[p] != GARBAGE for p in seen(row.start + 1, self.info)[:-1]), (
+            "read a slot that nothing had written"
+        )
         tokens = row.token_ids if row.carried_from is None else [self._last[row.carried_from].token_id]
         self.num_tokens_run += len(tokens)
         for position, token in enumerate(tokens, start=row.start):
@@ -89,6 +101,7 @@ class FakeModel:
             return RowResult(scores=scores)
         if row.draw.sampling.needs_history:
             assert len(row.draw.history) == len(slots)
+        slots = [slots[p] for p in seen(len(slots), self.info)]
         return RowResult(draw(slots, row.draw.sampling.seed, row.draw.position), scores=scores)
 
 
@@ -152,3 +165,52 @@ class FakeLinks:
             if self.line:
                 self._issue()
         self.host.transfer_ended(transfer.number, error)
+
+
+class FakeTiers:
+    """Each tier does its orders in turn, late, and fails as often as transfers do."""
+
+    def __init__(self, host, sizes, disk):
+        """`disk` may be what a dead worker left."""
+        self.host, self.sizes = host, sizes
+        self.stores = {tier: disk if tier is Tier.DISK else OrderedDict() for tier in sizes}
+        self.open = {}
+        self._free_ms = dict.fromkeys(sizes, 0.0)
+
+    @property
+    def contents(self):
+        return {tier: list(store) for tier, store in self.stores.items()}
+
+    def touched_blocks(self):
+        return {block for order in self.open.values() for block in order.blocks}
+
+    def order(self, order):
+        world = self.host.world
+        if not isinstance(order, Touch):
+            self.open[order.number] = order
+        self._free_ms[order.tier] = max(self._free_ms[order.tier], world.now_ms + world.delay_ms()) + 0.001
+        self.host.after(self._free_ms[order.tier] - world.now_ms, self._do, order)
+
+    def _do(self, order):
+        store, memory = self.stores[order.tier], self.host.model.memory
+        if isinstance(order, Touch):
+            for key in filter(store.__contains__, order.keys):
+                store.move_to_end(key)
+            return
+        num_done, lost = 0, set()
+        for key, block in zip(order.keys, order.blocks, strict=True):
+            fails = self.host.world.loses_transfer()
+            if isinstance(order, Load):
+                memory[block] = list(store[key]) if key in store and not fails else [GARBAGE] * len(memory[block])
+                if fails := fails or key not in store:
+                    store.pop(key, None)
+            elif not fails:
+                store[key] = list(memory[block])
+                lost.discard(key)
+                if len(store) > self.sizes[order.tier]:
+                    lost.add(store.popitem(last=False)[0])
+            if fails:
+                break
+            num_done += 1
+        del self.open[order.number]
+        self.host.order_ended(Outcome(order.number, num_done, tuple(sorted(lost)), self.host.world.load_ms * num_done))

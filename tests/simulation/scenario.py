@@ -6,9 +6,12 @@ Replay a failure with `python -m tests.simulation.scenario SEED`, or run a range
 import random
 import sys
 
-from kvbaton.engine.request import Finish, Sampling
+from msgspec.structs import replace
 
-from .fakes import VOCAB_SIZE
+from kvbaton.engine.request import Finish, Request, Sampling
+from kvbaton.transfer.tier import Tier
+
+from .fakes import VOCAB_SIZE, reference
 from .world import World
 
 RATIOS = ["1:1", "1:2", "2:1", "1:3", "3:1", "colocated"]
@@ -22,17 +25,20 @@ def run(seed):
         "max_batch": rng.choice([1, 3, 32, 32]),
         "chunk_tokens": rng.choice([1, 3, 4, 5, 16, 64]),
     } | rng.choice([{"depth": 1}, {"depth": 2}, {"max_guesses": 4}])
+    if rng.random() < 0.3:
+        info |= {"window": rng.choice([2, 3, 8, 13]), "sink_tokens": rng.choice([0, 0, 1, 4])}
     world = World(
         seed,
         num_nodes=rng.choice([1, 2, 99]),
         max_delay_ms=rng.choice([1, 20, 150]),
         loss_rate=rng.choice([0, 0, 0.15]),
         info=info,
+        tiers={tier: rng.choice([2, 20, 500]) for tier in Tier if rng.random() < 0.3},
         workers=rng.choice([1, 2, 2, 3, 3, 4]),
         ratio=rng.choice(RATIOS),
         local_prefill=rng.choice(["auto", "never", "never"]),
     )
-    capacity = min(info["num_blocks"] * info["block_size"], 120)
+    capacity = min(world.info.max_length or 80, 120)
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(capacity)] for _ in range(3)]
     fault_rate, num_faults = rng.choice([0, 0.1, 0.25]), 0
     for _ in range(rng.randint(5, 30)):
@@ -66,7 +72,22 @@ def submit(world, rng, stems, capacity):
         presence_penalty=rng.choice([0.0] * 9 + [1.0]),
     )
     max_tokens = min(rng.choice([1, 2, 5, 20, 100]), capacity - length)
-    world.submit(prompt, max_tokens, sampling=sampling, background=rng.random() < 0.2, score_prompt=rng.random() < 0.1)
+    request = Request(
+        tuple(prompt), max_tokens, sampling, background=rng.random() < 0.2, score_prompt=rng.random() < 0.1
+    )
+    kind = rng.random()
+    if kind < 0.1:  # several choices
+        world.submit_all([replace(request, forks=True, sampling=replace(sampling, seed=seed)) for seed in range(3)])
+    elif kind < 0.3 and world.calls:  # a next turn, or a beam's next step
+        request = rng.choice(world.calls[-4:]).request
+        *output, _ = reference(request, world.info)
+        if request.forks:
+            output = tuple(output[: rng.randint(1, 2)])
+            world.submit_all([replace(request, output=output, max_tokens=len(output) + 1)] * 2)
+        else:
+            world.submit([*request.prompt, *output], 1)
+    else:
+        world.submit_all([request])
 
 
 def inject_fault(world, rng):

@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -18,7 +18,7 @@ from kvbaton.engine.step import RunnerInfo
 from kvbaton.transfer.link import Endpoint
 from kvbaton.transfer.messages import Move
 
-from .fakes import FakeLinks, FakeModel, cost_fit, reference, step_ms
+from .fakes import FakeLinks, FakeModel, FakeTiers, cost_fit, reference, step_ms
 
 FIT = cost_fit()
 
@@ -62,7 +62,9 @@ class Host:
         self.endpoint = Endpoint(str(worker_id), f"node {worker_id % world.num_nodes}", None, b"", ("", 0))
         fit = object.__new__(type(FIT))
         fit.__dict__.update(FIT.__dict__)
-        self.worker = Worker(worker_id, world.info, fit)
+        self.disk = world.spare_disks.pop() if world.spare_disks else OrderedDict()
+        self.tiers = FakeTiers(self, world.tier_sizes, self.disk)
+        self.worker = Worker(worker_id, world.info, fit, self.tiers.contents)
         self.model = FakeModel(world.info)
         self.links = FakeLinks(self)
         self.alive, self.frozen, self.stuck = True, False, False
@@ -90,6 +92,8 @@ class Host:
             self._act(action, *args)
 
     def kill(self):
+        if self.alive:
+            self.world.spare_disks.append(self.disk)
         self.alive = False
         if self.up:
             self.up.send(None)
@@ -106,6 +110,7 @@ class Host:
         if data is None:
             self.up = self.down = None
             self.worker.drop_all()
+            self._work()
             self.after(200, self.connect)
             return
         commands = wire.decode_commands(data[4:])
@@ -122,11 +127,17 @@ class Host:
         self.worker.transfer_ended(number, error)
         self._work()
 
+    def order_ended(self, outcome):
+        self.worker.order_ended(outcome)
+        self._work()
+
     def _work(self):
         while plan := self.worker.plan():
             self._launched.append(plan)
             if len(self._launched) == 1:
                 self.after(step_ms(plan), self._collect)
+        for order in self.worker.take_orders():
+            self.tiers.order(order)
         if self.up and (report := self.worker.report()):
             self.up.send(wire.frame(report))
 
@@ -137,7 +148,8 @@ class Host:
         if any(self.world.poison in row.token_ids for row in plan.rows):
             self.kill()
             return
-        assert not self.links.touched_blocks() & set(self.model.written_blocks(plan)), "wrote to a block in transfer"
+        touched = self.links.touched_blocks() | self.tiers.touched_blocks()
+        assert touched.isdisjoint(self.model.written_blocks(plan)), "wrote to a block in transfer"
         self.worker.absorb(self.model.run(plan), step_ms(plan))
         if self._launched:
             self.after(step_ms(self._launched[0]), self._collect)
@@ -146,7 +158,9 @@ class Host:
 
 
 class World:
-    def __init__(self, seed=0, *, num_nodes=1, max_delay_ms=1.0, loss_rate=0.0, info=None, **settings):
+    def __init__(self, seed=0, *, num_nodes=1, max_delay_ms=1.0, loss_rate=0.0, info=None, tiers=None, **settings):
+        """`tiers` gives each one's size in blocks."""
+        self.tier_sizes, self.spare_disks, self.load_ms = tiers or {}, [], 0.1
         self.rng = random.Random(seed)
         self.num_nodes, self.max_delay_ms, self.loss_rate = num_nodes, max_delay_ms, loss_rate
         defaults = {"num_blocks": 64, "block_size": 4, "max_batch": 32, "chunk_tokens": 16}
@@ -202,21 +216,25 @@ class World:
         for member in self.router.members.values():
             assert not (member.num_sequences or len(member.index.expected) or any(map(len, member.unclaimed.values())))
         for call in self.calls:
-            expected = reference(call.request)
+            expected = reference(call.request, self.info)
             whole = not call.aborted and call.last.finish is not Finish.ERROR
             assert call.output == (expected if whole else expected[: len(call.output)])
 
     # Users.
 
     def submit(self, prompt, max_tokens=4, **fields):
-        call = Call(Request(tuple(prompt), max_tokens, **fields), sent_ms=self.now_ms)
-        self._open_call(call) if self.router.members else self._unsent.append(call)
-        self.calls.append(call)
-        return call
+        return self.submit_all([Request(tuple(prompt), max_tokens, **fields)])[0]
 
-    def _open_call(self, call):
-        (call.life,) = self.router.submit([replace(call.request, output=tuple(call.output))], self.now_ms)
-        self._open[call.life.id] = call
+    def submit_all(self, requests):
+        calls = [Call(request, output=list(request.output), sent_ms=self.now_ms) for request in requests]
+        self._open_calls(calls) if self.router.members else self._unsent.extend(calls)
+        self.calls += calls
+        return calls
+
+    def _open_calls(self, calls):
+        requests = [replace(call.request, output=tuple(call.output)) for call in calls]
+        for call, life in zip(calls, self.router.submit(requests, self.now_ms), strict=True):
+            call.life, self._open[life.id] = life, call
         self._flush()
 
     def abort(self, call):
@@ -259,8 +277,7 @@ class World:
             router.receive(host.id, wire.decode_report(data[4:]), self.now_ms)
         elif router.join(data):
             unsent, self._unsent = self._unsent, []
-            for call in unsent:
-                self._open_call(call)
+            self._open_calls(unsent)
         self._flush()
 
     def _flush(self):
