@@ -1,7 +1,7 @@
-"""Runs a `Worker` on a real runner and real links.
+"""Runs a `Worker` on a real runner, real links and real tiers.
 
-One thread steps, one listens to the router, and the links call back on theirs. They share the worker under one lock,
-which is never held while the model runs, so a long step delays neither a fetch nor a pulse.
+One thread steps, one listens to the router, and the links and tiers call back on theirs. They share the worker under
+one lock, which is never held while the model runs, so a long step delays neither a fetch nor a pulse.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from ..engine.probe import probe
 from ..engine.step import Runner
 from ..transfer.link import Links
 from ..transfer.messages import Move, WorkerId
+from ..transfer.tier import Outcome, Tiers
 from . import wire
 from .messages import Forget
 from .worker import Worker
@@ -24,9 +25,9 @@ _RECONNECT_S = 0.2
 
 
 class Driver:
-    def __init__(self, worker_id: WorkerId, runner: Runner, max_positions: int) -> None:
-        self._runner = runner
-        self._worker = Worker(worker_id, runner.info, CostFit(probe(runner, max_positions)))
+    def __init__(self, worker_id: WorkerId, runner: Runner, tiers: Tiers, max_positions: int) -> None:
+        self._runner, self._tiers = runner, tiers
+        self._worker = Worker(worker_id, runner.info, CostFit(probe(runner, max_positions)), tiers.contents)
         self._changed = threading.Condition()
         self._connection: socket.socket | None = None
         self._held_back: list[Move | Forget] = []
@@ -63,6 +64,12 @@ class Driver:
     def transfer_ended(self, number: int, error: str | None) -> None:
         with self._changed:
             self._worker.transfer_ended(number, error)
+            self._report()
+            self._changed.notify()
+
+    def order_ended(self, outcome: Outcome) -> None:
+        with self._changed:
+            self._worker.order_ended(outcome)
             self._report()
             self._changed.notify()
 
@@ -116,6 +123,8 @@ class Driver:
         self._held_back.clear()
 
     def _report(self) -> None:
+        for order in self._worker.take_orders():
+            self._tiers.order(order)
         if (report := self._worker.report()) and self._connection:
             with contextlib.suppress(OSError):  # the listening thread will find the connection broken too
                 self._connection.sendall(wire.frame(report))
