@@ -25,7 +25,10 @@ def command(*arguments):
     """Runs kvbaton. `process.note()` records its family, and none of that may outlast the block."""
     segments, processes, folders = shared_memory(), [], []
     process = subprocess.Popen(
-        [sys.executable, "-m", "kvbaton", *map(str, arguments)], stdout=subprocess.PIPE, text=True
+        [sys.executable, "-m", "kvbaton", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
     )
 
     def note():
