@@ -1,9 +1,9 @@
 """Builds one rank's runner: picks the backend, resolves every `auto`, loads the weights and sizes the pool."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -19,6 +19,7 @@ from .backends.reference import ReferenceBackend
 from .config import Config
 from .errors import StartError
 from .kv.layout import KvLayout
+from .model.calibration import calibrate, calibration_tokens
 from .model.decoder import Decoder
 from .model.spec import Checkpoint, ModelSpec
 from .model.weights import Weights
@@ -81,7 +82,7 @@ def _load(
         )
     rank, num_ranks = (placement.group.rank, placement.group.size) if placement.group else (0, 1)
     spec = checkpoint.spec.shard(num_ranks).narrowed(config.kv.window, config.kv.sink_tokens)
-    layout = KvLayout(spec, _dtype(spec, config, placement), config.kv.block_size or _BLOCK_SIZE)
+    layout = KvLayout(spec, _dtype(spec, config, placement), config.kv.block_size or _BLOCK_SIZE, config.kv.dtype)
     on_gpu = placement.device == "cuda"
     if on_gpu:
         layout, backend, notices = _gpu_backend(layout, config, placement)
@@ -92,9 +93,13 @@ def _load(
     has_gpu_kernels = on_gpu and not isinstance(backend, ReferenceBackend)
     weights = open_weights(checkpoint, getattr(torch, layout.dtype), rank, num_ranks)
     decoder = Decoder(spec, weights, backend)
+    sample = calibration_tokens(checkpoint) if layout.quantized else ()
+    codec = calibrate(decoder, layout, sample, card.DEVICE if on_gpu else "cpu") if layout.quantized else None
 
     # Only rank 0's fingerprint is used, so the others spare themselves a second read of the weights.
-    identity = [weights.identity() if rank == 0 else rank, asdict(layout), backend.kv_format, num_ranks]
+    identity = [weights.identity() if rank == 0 else rank, dataclasses.asdict(layout), backend.kv_format, num_ranks]
+    if codec is not None:
+        identity += [codec.VERSION, sample]
     info = RunnerInfo(
         backend=backend.name,
         fingerprint=hashlib.sha256(json.dumps(identity).encode()).digest(),
@@ -110,6 +115,7 @@ def _load(
     sampler = Sampler(checkpoint.tokenizer_json, spec.vocab_size, checkpoint.eos_ids) if rank == 0 else None
 
     def runner_on(pool: Tensor) -> ModelRunner:
+        backend.attach(pool, codec)
         return ModelRunner(decoder, sampler, pool, replace(info, num_blocks=len(pool)), on_gpu)
 
     if on_gpu:  # even with kv.memory given, as the trial also compiles the kernels
@@ -150,7 +156,7 @@ def _gpu_backend(
         return layout, ReferenceBackend(layout, card.DEVICE, placement.group), (f"{_FALLBACK}: {notices[0]}",)
     from .backends.cuda.backend import CudaBackend
 
-    layout = KvLayout(layout.spec, layout.dtype, config.kv.block_size or attention.block_size or _BLOCK_SIZE)
+    layout = dataclasses.replace(layout, block_size=config.kv.block_size or attention.block_size or _BLOCK_SIZE)
     return layout, CudaBackend(layout, attention, placement.group), notices
 
 

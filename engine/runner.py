@@ -38,7 +38,6 @@ class ModelRunner:
         self.pool = pool  # [blocks, block bytes] of uint8; a row has every layer's KV for one block
         self._decoder, self._sampler, self._on_gpu = decoder, sampler, on_gpu
         self._launched: deque[_Launched] = deque()
-        decoder.backend.attach(pool)
 
     def launch(self, plan: StepPlan) -> None:
         rows = plan.rows

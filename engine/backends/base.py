@@ -16,6 +16,7 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from ..batch import Batch
+from .codec import Codec
 
 Matrix = TypeVar("Matrix")
 Value = TypeVar("Value")
@@ -39,8 +40,8 @@ class Backend(Protocol[Matrix, Value, Step]):
     def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Matrix:
         """Take in a weight of [outputs, inputs]. A gated one has the gate's rows, then those of the up projection."""
 
-    def attach(self, pool: Tensor) -> None:
-        """Keep KV in `pool`, [blocks, block bytes] of uint8, from now on."""
+    def attach(self, pool: Tensor, codec: Codec | None) -> None:
+        """Keep KV in `pool`, [blocks, block bytes] of uint8, from now on: quantized, or else in the model's dtype."""
 
     # The operations of a forward pass, called only from within `run`.
 
@@ -66,14 +67,17 @@ class Backend(Protocol[Matrix, Value, Step]):
     def keep_outputs(self, step: Step, residual: Value, x: Value) -> tuple[Value, Value]:
         """Of both, only the tokens in `Batch.outputs`."""
 
+    def snapshot(self, x: Value) -> Tensor:
+        """A tensor on the CPU whose first rows, once the run has ended, are what `x` is now."""
+
     # Running.
 
     def run(self, forward: Callable[[Step], Value], batch: Batch) -> Tensor:
-        """The result of `forward`, valid until the next run. `forward` always makes the same calls, so a backend may
-        record them once and replay them."""
+        """The result of `forward`, valid until the next run. Until the next `attach`, `forward` always makes the same
+        calls, so a backend may record them once and replay them."""
 
     def logits(self, hidden: Tensor, norm: Tensor, head: Matrix) -> Tensor:
         """[tokens, vocabulary] in float32, from some rows of a run's result. Valid until the next call."""
 
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """A copy of the keys and values in these blocks, each [slots, KV heads, head_dim]."""
+        """A copy of the keys and values in a sequence's first blocks, each [slots, KV heads, head_dim]."""

@@ -1,6 +1,7 @@
 """Every operation in plain torch, on any device: the oracle for the other backends, and the fallback.
 
-Its results depend, within rounding, on how tokens are batched. A block is [layer, key or value, slot, KV head, dim].
+Its results depend, within rounding, on how tokens are batched. A block is [layer, key or value, slot, KV head, dim],
+or as `Codec.views` says.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from torch.nn import functional
 from ..batch import Batch
 from ..kv.layout import KvLayout
 from ..placement import RankGroup
+from .codec import Codec
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class _Row:
 @dataclass(frozen=True)
 class _Step:
     token_ids: Tensor
+    positions: Tensor
     outputs: Tensor
     rows: list[_Row]
     blocks: Tensor  # where each token's KV goes
@@ -50,7 +53,8 @@ class ReferenceBackend:
         self._dtype: torch.dtype = getattr(torch, layout.dtype)
         self._device, self._group = device, group
         self._frequencies = torch.tensor(self._spec.rope_frequencies, device=device)
-        self._kv = torch.empty(0)
+        self._pool = self._kv = self._scales = torch.empty(0)
+        self._codec: Codec | None = None
 
     def vector(self, weight: Tensor) -> Tensor:
         return weight.to(self._device)
@@ -58,11 +62,13 @@ class ReferenceBackend:
     def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Dense:
         return Dense(weight.to(self._device), None if bias is None else bias.to(self._device))
 
-    def attach(self, pool: Tensor) -> None:
-        spec = self._spec
-        self._kv = pool.view(self._dtype).view(
-            -1, spec.num_layers, 2, self._block_size, spec.num_kv_heads, spec.head_dim
-        )
+    def attach(self, pool: Tensor, codec: Codec | None) -> None:
+        spec, self._pool, self._codec = self._spec, pool, codec
+        if codec is not None:
+            self._kv, self._scales = codec.views(pool)
+        else:
+            shape = (len(pool), spec.num_layers, 2, self._block_size, spec.num_kv_heads, spec.head_dim)
+            self._kv = pool.view(self._dtype).view(shape)
 
     def embed(self, step: _Step, table: Dense) -> Tensor:
         return functional.embedding(step.token_ids, table.weight)
@@ -89,8 +95,11 @@ class ReferenceBackend:
         queries, keys, values = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
         if norms is not None:
             queries, keys = self.norm(queries, norms[0]), self.norm(keys, norms[1])
-        self._kv[step.blocks, layer, 0, step.slots] = _rotate(keys, step)
-        self._kv[step.blocks, layer, 1, step.slots] = values
+        kv = torch.stack([_rotate(keys, step), values], dim=1)
+        if self._codec is not None:
+            codes, self._scales[step.blocks, layer, :, step.slots] = self._codec.encode(layer, step.positions, kv)
+            kv = self._codec.pack(codes)
+        self._kv[step.blocks, layer, :, step.slots] = kv
         return _rotate(queries, step)
 
     def attend(self, step: _Step, layer: int, queries: Tensor) -> Tensor:
@@ -99,6 +108,9 @@ class ReferenceBackend:
     def keep_outputs(self, step: _Step, residual: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         return residual[step.outputs], x[step.outputs]
 
+    def snapshot(self, x: Tensor) -> Tensor:
+        return x.cpu()
+
     def run(self, forward: Callable[[_Step], Tensor], batch: Batch) -> Tensor:
         return forward(self._prepare(batch))
 
@@ -106,6 +118,8 @@ class ReferenceBackend:
         return self.linear(self.norm(hidden, norm), head).float()
 
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
+        if self._codec is not None:
+            return self._codec.lookup(layer, self._pool, blocks)
         keys, values = self._kv[list(blocks), layer].unbind(1)
         return keys.flatten(0, 1), values.flatten(0, 1)
 
@@ -122,7 +136,14 @@ class ReferenceBackend:
         blocks = torch.cat([row.blocks[row.start :] for row in rows])
         angles = positions[:, None, None] * self._frequencies
         cos, sin = angles.cos() * self._spec.rope_scale, angles.sin() * self._spec.rope_scale
-        return _Step(token_ids, outputs, rows, blocks, positions % self._block_size, cos, sin)
+        return _Step(token_ids, positions, outputs, rows, blocks, positions % self._block_size, cos, sin)
+
+    def _read(self, layer: int, positions: Tensor, blocks: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
+        kv = self._kv[blocks, layer, :, slots]
+        if self._codec is None:
+            return kv.unbind(1)
+        decoded = self._codec.decode(layer, positions, self._codec.unpack(kv), self._scales[blocks, layer, :, slots])
+        return tuple(part.to(self._dtype) for part in decoded)
 
     def _attend_row(self, row: _Row, layer: int, queries: Tensor) -> Tensor:
         end = row.start + len(queries)
@@ -130,7 +151,7 @@ class ReferenceBackend:
         first = max(0, row.start + 1 - window)
         positions = torch.arange(end, device=self._device)
         seen = torch.cat([positions[: min(sinks, first)], positions[first:]])
-        keys, values = self._kv[row.blocks[seen], layer, :, row.slots[seen]].unbind(1)
+        keys, values = self._read(layer, seen, row.blocks[seen], row.slots[seen])
         distance = positions[row.start :, None] - seen
         attended = functional.scaled_dot_product_attention(
             queries.transpose(0, 1)[None],

@@ -44,12 +44,20 @@ class Decoder(Generic[Matrix, Value, Step]):
         assert self._head is not None, "only rank 0 has the output head"
         return self.backend.logits(hidden, self._norm, self._head)
 
-    def forward(self, step: Step) -> Value:
+    def observe(self, batch: Batch) -> list[tuple[Tensor, tuple[Tensor, Tensor] | None]]:
+        """Each layer's projected queries, keys and values, and its norms for them. It needs an `attach` of its own."""
+        snapshots: list[Tensor] = []
+        self.backend.run(lambda step: self.forward(step, snapshots), batch)
+        return [(qkv, layer.qk_norms) for qkv, layer in zip(snapshots, self._layers, strict=True)]
+
+    def forward(self, step: Step, snapshots: list[Tensor] | None = None) -> Value:
         """For the backend to call, or to record."""
         ops = self.backend
         hidden = ops.embed(step, self._embedding)
         for index, layer in enumerate(self._layers):
             qkv = ops.linear(ops.norm(hidden, layer.attention_norm), layer.qkv)
+            if snapshots is not None:
+                snapshots.append(ops.snapshot(qkv))
             queries = ops.rotate_and_append(step, index, qkv, layer.qk_norms)
             attended = ops.attend(step, index, queries)
             if layer is self._layers[-1]:  # all KV is written, so the other tokens have no further use

@@ -6,7 +6,8 @@ from functools import cache
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kvbaton.engine.config import Config
 from kvbaton.engine.load import load_runner, vector_paths
@@ -17,6 +18,7 @@ from tests.checkpoints import VOCAB_SIZE
 
 NATIVE = vector_paths()
 BACKENDS = [None, *NATIVE]
+KV_ERRORS = {"fp8": 0.03, "int8": 0.009, "int4": 0.11, "int2": 0.37}  # what rounding Gaussian numbers costs, and a bit
 
 
 def poisoned(num_bytes):
@@ -39,14 +41,28 @@ def prompt(length, seed=0):
     return tuple(rng.randrange(VOCAB_SIZE) for _ in range(length))
 
 
-def oracle(model, token_ids, dtype=torch.float32, window=None, sink_tokens=0):
+def oracle(model, token_ids, dtype=torch.float32, window=None, sink_tokens=0, attention="sdpa"):
     """The logits of every position, from a plain forward pass. A window is given as an explicit mask."""
     positions = torch.arange(len(token_ids))
     distance = positions[:, None] - positions
     mask = ((distance >= 0) & ((distance < window) | (positions < sink_tokens)))[None, None] if window else None
     with torch.no_grad():
-        network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation=attention)
         return network(torch.tensor([token_ids]), attention_mask=mask, use_cache=False).logits[0].float()
+
+
+def oracle_over(model, token_ids, runner, blocks, **mask):
+    """The oracle's logits when it attends to the runner's KV, and the errors of each layer's keys and values."""
+    errors = []
+
+    def attend(module, queries, keys, values, *args, **kwargs):
+        found = runner.lookup(module.layer_idx, blocks, len(token_ids))
+        stored = [part.float().cpu().transpose(0, 1)[None] for part in found]
+        errors.extend(((a - b).norm() / b.norm()).item() for a, b in zip(stored, (keys, values), strict=True))
+        return sdpa_attention_forward(module, queries, *stored, *args, **kwargs)
+
+    AttentionInterface.register("stored", attend)
+    return oracle(model, token_ids, attention="stored", **mask), errors
 
 
 def tables(runner, *lengths, seed=0):

@@ -23,9 +23,9 @@ def load(model, *, kv=None, share=1.0, group=None, allocate=poisoned, **settings
     return load_runner(opened(model), config, Placement("cuda", 1, share, None, group), allocate)
 
 
-def chosen(wanted, dtype, head_dim, block_size):
+def chosen(wanted, dtype, head_dim, block_size, kv_dtype="auto"):
     spec = ModelSpec(8, 8, 8, 8, 1, 1, head_dim, (None,), 1e-5, ())
-    return choose(wanted, KvLayout(spec, dtype, block_size or 32), block_size)
+    return choose(wanted, KvLayout(spec, dtype, block_size or 32, kv_dtype), block_size)
 
 
 def assert_close(actual, expected, dtype, factor=1.0):

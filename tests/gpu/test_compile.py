@@ -8,7 +8,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvbaton.engine.backends.cuda import kernels, paged
+from kvbaton.engine.backends.codec import Codec
+from kvbaton.engine.backends.cuda import kernels, paged, quantized
 from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.backends.cuda.backend import CudaBackend
 from kvbaton.engine.batch import Batch
@@ -31,7 +32,7 @@ BATCHES = [
 ]
 
 
-def compile_all(monkeypatch, capability, spec, dtype, block_size=32):
+def compile_all(monkeypatch, capability, spec, dtype, kv_dtype="auto", block_size=32):
     """Every variant of every kernel that steps of many shapes call for, by name."""
     Machine(monkeypatch).num_multiprocessors = 108
     driver = SimpleNamespace(
@@ -41,15 +42,18 @@ def compile_all(monkeypatch, capability, spec, dtype, block_size=32):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     compiled = {}
-    for _, name, kernel in jitted(kernels, paged):
+    for _, name, kernel in jitted(kernels, paged, quantized):
 
         def build(*args, warmup, name=name, run=kernel.run, **kwargs):
             compiled.setdefault(name, set()).add(run(*args, warmup=True, **kwargs))
 
         monkeypatch.setitem(vars(kernel), "run", build)
-    layout = KvLayout(spec, dtype, block_size)
+    layout = KvLayout(spec, dtype, block_size, kv_dtype)
+    codec = (
+        Codec(layout, torch.ones(spec.num_layers, spec.num_kv_heads, 3, spec.head_dim)) if layout.quantized else None
+    )
     backend = CudaBackend(layout, choose("triton", layout, block_size)[0], None)
-    backend.attach(torch.empty(1, layout.block_bytes, dtype=torch.uint8))
+    backend.attach(torch.empty(1, layout.block_bytes, dtype=torch.uint8), codec)
 
     def forward(step):
         def empty(*shape):
@@ -78,3 +82,14 @@ def test_kernels_fit_and_no_length_compiles_them_again(monkeypatch, capability, 
         assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability]
     for kernel in compiled["_attend"]:  # on tensor cores, with keys fetched ahead in pieces of 16 bytes
         assert "mma" in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "spec", "dtype", "kv_dtype"),
+    [(80, replace(LLAMA_8B, sink_tokens=4), "bfloat16", "int4"), (80, WIDEST, "float16", "fp8")],
+)
+def test_quantized_kernels_fit(monkeypatch, capability, spec, dtype, kv_dtype):
+    compiled = compile_all(monkeypatch, capability, replace(spec, max_positions=16384), dtype, kv_dtype)
+    assert (len(compiled["_append"]), len(compiled["_attend"])) == (1, 2)
+    for kernel in compiled["_append"] | compiled["_attend"]:
+        assert "mma" in kernel.asm["ptx"] and kernel.metadata.shared <= SHARED_BYTES[capability]

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from kvbaton.engine.backends.cuda import graphs
+from kvbaton.engine.model import calibration
 from kvbaton.engine.probe import probe
 from kvbaton.engine.request import Sampling
 from kvbaton.engine.step import Draw, Row, StepPlan
 from tests.checkpoints import tiny_checkpoint
-from tests.engine.harness import logits, oracle, prompt, tables, with_holes
+from tests.engine.harness import KV_ERRORS, logits, oracle, oracle_over, prompt, tables, with_holes
 
 from .harness import assert_close, load
 
@@ -47,6 +48,21 @@ def test_a_window_and_sinks_over_freed_blocks(gpu, llama):
         for start, end in ((0, 2), (2, 17), (17, 39), (39, 40))
     ]
     assert_close(torch.cat(found), oracle(llama, TOKENS, window=6, sink_tokens=3), "float32")
+
+
+@pytest.mark.parametrize(("kv_dtype", "head_dim"), [("fp8", 16), ("int8", 32), ("int4", 48), ("int2", 64)])
+def test_quantized_kv_is_close_and_is_what_attention_reads(tmp_path, gpu, monkeypatch, kv_dtype, head_dim):
+    monkeypatch.setattr(calibration, "_MAX_TOKENS", 12 if gpu else 320)  # the interpreter is slow
+    shape = {"head_dim": head_dim, "num_hidden_layers": 1, "rope_scaling": {"type": "yarn", "factor": 4.0}}
+    folder, mask = tiny_checkpoint(tmp_path, "qwen2", **shape), {"window": 6, "sink_tokens": 2}
+    dtype = "float32" if head_dim == 48 else "float16" if gpu else "bfloat16"
+    runner = load(folder, dtype=dtype, max_batch=1, kv={"dtype": kv_dtype, "block_size": 3} | mask)
+    assert runner.pool.eq(0xFF).all(), "capturing writes no KV"
+    blocks = (5, 2, 4, 1)
+    found = [logits(runner, TOKENS[:11], blocks), logits(runner, TOKENS[:12], with_holes(runner, blocks, 11), start=11)]
+    expected, errors = oracle_over(folder, TOKENS[:12], runner, blocks, **mask)
+    assert_close(torch.cat(found), expected, dtype)
+    assert max(errors) < KV_ERRORS[kv_dtype] * 1.2
 
 
 def test_graphs_pad_reuse_their_buffers_and_write_only_real_slots(gpu, llama, monkeypatch):

@@ -111,3 +111,12 @@ def test_a_pool_sized_by_profiling_leaves_room_for_a_full_step(real_gpu, llama):
     runner.launch(StepPlan(tuple(rows)))
     assert all(result.token_id is not None for result in runner.collect())
     assert runner.pool.nbytes < torch.cuda.max_memory_reserved() < 0.45 * torch.cuda.mem_get_info()[1]
+
+
+@pytest.mark.parametrize("name", ["flash-attn", "flash-attn-4"])
+def test_only_triton_reads_quantized_blocks(machine, llama, tmp_path, name):
+    machine.install(name, tmp_path)
+    attention, (notice,) = chosen("auto", "float16", 64, None, "int8")
+    assert attention.name == "triton" and "cannot read blocks of kv.dtype int8" in notice
+    with pytest.raises(StartError, match=f"attention is {name}, but it cannot read blocks of kv.dtype fp8"):
+        load(llama, attention=name, kv={"dtype": "fp8"})

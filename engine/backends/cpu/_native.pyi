@@ -14,7 +14,18 @@ def create(
     rope_frequencies: Buffer,
     /,
 ) -> object: ...
-def attach(engine: object, address: int, num_blocks: int, block_bytes: int, /) -> None: ...
+def attach(
+    engine: object,
+    address: int,
+    num_blocks: int,
+    block_bytes: int,
+    bits: int = 0,
+    floating: bool = False,
+    hadamard_size: int = 0,
+    num_tries: int = 0,
+    ratio: float = 0,
+    /,
+) -> None: ...
 def prepare(
     engine: object, token_ids: Buffer, positions: Buffer, row_starts: Buffer, tables: Buffer, outputs: Buffer, /
 ) -> None: ...

@@ -1,6 +1,6 @@
 """Drives the native kernels. The first run records the decoder's calls as a list of ops, and every run replays it.
 
-Activations are float32 buffers that all layers share; weights and KV are bfloat16. The ops hold raw addresses, so
+Activations are float32 buffers that all layers share; weights, and KV unless quantized, are bfloat16. The ops hold raw addresses, so
 whatever they point to must live as long as this backend does.
 """
 
@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from torch.nn import functional
 from ...batch import Batch
 from ...kv.layout import KvLayout
 from ...placement import RankGroup
+from ..codec import Codec
 from . import _native
 
 _CHUNK = 32  # kChunk of linear.h: a matrix's inputs are padded to a multiple of it
@@ -37,6 +39,7 @@ class _Kind(IntEnum):
     ATTEND = 6
     KEEP = 7
     LOOKUP = 8
+    COPY = 9
 
 
 @dataclass(frozen=True)
@@ -73,15 +76,17 @@ def _op(
     matrix: Packed | None = None,
     norm: Tensor | None = None,
     key_norm: Tensor | None = None,
+    statistics: Tensor | None = None,
     layer: int = 0,
     window: int = 0,
     sink_tokens: int = 0,
 ) -> bytes:
     """`Op` of engine.h."""
     panels, bias = (matrix.panels, matrix.bias) if matrix else (None, None)
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (x, out, panels, bias, norm, key_norm)]
+    tensors = (x, out, panels, bias, norm, key_norm, statistics)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     widths = [0 if tensor is None else tensor.shape[1] for tensor in (x, out)]
-    return struct.pack("6P6i0P", *addresses, kind, *widths, layer, window, sink_tokens)
+    return struct.pack("7P6i0P", *addresses, kind, *widths, layer, window, sink_tokens)
 
 
 class _Arena:
@@ -112,6 +117,7 @@ class CpuBackend:
         self._engine = _native.create(path, num_threads, *sizes, spec.norm_eps, spec.rope_scale, frequencies)
         self._arena = _Arena()
         self._pool = torch.empty(0)
+        self._codec: Codec | None = None
         self._logits = torch.empty(0, spec.vocab_size)
         self._capacity = 0  # the most tokens that the recording can take
         self._buffers: dict[str, Tensor] = {}
@@ -127,9 +133,10 @@ class CpuBackend:
         panels = self._arena.take(columns.nbytes).view(torch.int32).view(columns.mT.shape).copy_(columns.mT)
         return Packed(panels, None if bias is None else self._by_panel(bias.float(), gated), num_inputs, num_outputs)
 
-    def attach(self, pool: Tensor) -> None:
-        self._pool = pool
-        _native.attach(self._engine, pool.data_ptr(), *pool.shape)
+    def attach(self, pool: Tensor, codec: Codec | None) -> None:
+        self._pool, self._codec, self._capacity = pool, codec, 0
+        coding = (codec.bits, codec.floating, codec.hadamard_size, *codec.search) if codec else ()
+        _native.attach(self._engine, pool.data_ptr(), len(pool), pool.shape[1], *coding)
 
     def embed(self, step: None, table: Packed) -> Slot:
         out = self._slot("hidden", table.num_inputs)
@@ -156,20 +163,25 @@ class CpuBackend:
 
     def rotate_and_append(self, step: None, layer: int, qkv: Slot, norms: tuple[Tensor, Tensor] | None) -> Slot:
         query_norm, key_norm = norms or (None, None)
-        self._record(_op(_Kind.APPEND, None, qkv.buffer, norm=query_norm, key_norm=key_norm, layer=layer))
+        self._record(self._kv_op(_Kind.APPEND, layer)(None, qkv.buffer, norm=query_norm, key_norm=key_norm))
         return qkv  # rotated in place: each row starts with its queries
 
     def attend(self, step: None, layer: int, queries: Slot) -> Slot:
         out = self._slot("attended", self._spec.num_heads * self._spec.head_dim)
         limit = self._spec.max_positions
         window, sinks = min(self._spec.windows[layer] or limit, limit), min(self._spec.sink_tokens, limit)
-        self._record(_op(_Kind.ATTEND, queries.buffer, out.buffer, layer=layer, window=window, sink_tokens=sinks))
+        self._record(self._kv_op(_Kind.ATTEND, layer)(queries.buffer, out.buffer, window=window, sink_tokens=sinks))
         return out
 
     def keep_outputs(self, step: None, residual: Slot, x: Slot) -> tuple[Slot, Slot]:
         for slot in (residual, x):
             self._record(_op(_Kind.KEEP, None, slot.buffer))
         return replace(residual, kept=True), replace(x, kept=True)
+
+    def snapshot(self, x: Slot) -> Tensor:
+        out = self._slot(f"snapshot {len(self._buffers)}", x.buffer.shape[1])
+        self._record(_op(_Kind.COPY, x.buffer, out.buffer))
+        return out.buffer
 
     def run(self, forward: Callable[[None], Slot], batch: Batch) -> Tensor:
         num_rows = {False: len(batch.token_ids), True: len(batch.outputs)}
@@ -196,12 +208,30 @@ class CpuBackend:
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
         if not 0 <= layer < self._spec.num_layers:
             raise IndexError(f"there is no layer {layer}")
+        if self._codec is not None:
+            return self._decode(self._codec, layer, blocks)
         slots = np.arange(len(blocks) * self._block_size, dtype=np.int32)
         row_starts = np.array([0, len(slots)], np.int32)
         self._prepare(Batch(np.zeros_like(slots), slots, row_starts, np.array([blocks], np.int32), slots))
         found = torch.empty(len(slots), 2, self._spec.num_kv_heads, self._spec.head_dim)
         _native.run(self._engine, _op(_Kind.LOOKUP, None, found.flatten(1), layer=layer), len(slots))
         return found[:, 0].bfloat16(), found[:, 1].bfloat16()
+
+    def _decode(self, codec: Codec, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Strips are as codes.h describes."""
+        spec, size = self._spec, 1 if self._block_size % self._lanes else self._lanes
+        width, heads = spec.head_dim * codec.bits // 8, spec.num_kv_heads
+        stored = self._pool[list(blocks)].view(len(blocks), spec.num_layers, heads, self._block_size // size, -1)
+        strips = stored[:, layer].transpose(0, 1).flatten(0, 2)
+        keys, values, scales = strips.split([size * width, size * width, size * 4], dim=1)
+        parts = keys.unflatten(1, (-1, size, 4)).transpose(1, 2), values.unflatten(1, (-1, width, min(size, 4))).mT
+        packed = torch.stack([part.reshape(heads, -1, width) for part in parts]).permute(2, 0, 1, 3)
+        codes = codec.unpack(packed).unflatten(3, (width, -1)).mT.flatten(3)
+        scales = scales.view(torch.bfloat16).reshape(heads, -1, 2).permute(1, 2, 0)
+        return codec.decode(layer, torch.arange(len(codes)), codes, scales)
+
+    def _kv_op(self, kind: _Kind, layer: int) -> Callable[..., bytes]:
+        return partial(_op, kind, layer=layer, statistics=self._codec.statistics[layer] if self._codec else None)
 
     def _prepare(self, batch: Batch) -> None:
         arrays = (batch.token_ids, batch.positions, batch.row_starts, batch.tables, batch.outputs)

@@ -2,11 +2,12 @@
 
 Nothing here waits for the device or reads a tensor's values, so a step can be captured in a graph, or queued while the
 one before it runs. Results depend, within rounding, on how tokens are batched.
-A block is [layer, key or value, slot, KV head, dim].
+A block is [layer, key or value, slot, KV head, dim], or as `Codec.views` says.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,8 +16,9 @@ from torch.nn import functional
 from ...batch import Batch
 from ...kv.layout import KvLayout
 from ...placement import RankGroup
+from ..codec import Codec
 from ..reference import Dense
-from . import card, kernels
+from . import card, kernels, paged, quantized
 from .attention import Attention
 from .graphs import Graphs
 from .inputs import Inputs, count_singles, stage
@@ -36,7 +38,8 @@ class CudaBackend:
         self._dtype: torch.dtype = getattr(torch, layout.dtype)
         self._attention, self._group = attention, group
         self._frequencies = torch.tensor(self._spec.rope_frequencies, device=card.DEVICE)
-        self._kv = torch.empty(0)
+        self._pool = self._kv = torch.empty(0)
+        self._codings: list[quantized.Coding] = []  # for each layer, if KV is quantized
         self._layers: list[tuple[Tensor, Tensor]] = []  # views of the keys and of the values
         self._graphs: Graphs | None = None
 
@@ -46,10 +49,16 @@ class CudaBackend:
     def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Dense:
         return Dense(weight.to(card.DEVICE), None if bias is None else bias.to(card.DEVICE))
 
-    def attach(self, pool: Tensor) -> None:
-        spec = self._spec
-        shape = (len(pool), spec.num_layers, 2, self._block_size, spec.num_kv_heads, spec.head_dim)
-        self._kv = pool.view(self._dtype).view(shape)
+    def attach(self, pool: Tensor, codec: Codec | None) -> None:
+        spec, self._pool, self._codings = self._spec, pool, []
+        if codec is not None:
+            self._kv, scales = codec.views(pool)
+            waves = codec.waves(torch.arange(spec.max_positions, device=card.DEVICE)).to(self._dtype)
+            parts = zip(scales.unbind(1), codec.statistics, strict=True)
+            self._codings = [quantized.Coding(codec, *part, waves) for part in parts]
+        else:
+            shape = (len(pool), spec.num_layers, 2, self._block_size, spec.num_kv_heads, spec.head_dim)
+            self._kv = pool.view(self._dtype).view(shape)
         self._layers = [(layer[:, 0], layer[:, 1]) for layer in self._kv.unbind(1)]
         self._graphs = None  # they hold the address of the last pool
 
@@ -79,10 +88,20 @@ class CudaBackend:
 
     def rotate_and_append(self, step: _Step, layer: int, qkv: Tensor, norms: tuple[Tensor, Tensor] | None) -> Tensor:
         blocks, positions, eps = step.inputs.blocks, step.inputs.positions, self._spec.norm_eps
-        return kernels.rotate_and_append(qkv, norms, eps, step.rotation, *self._layers[layer], blocks, positions)
+        if not self._codings:
+            return kernels.rotate_and_append(qkv, norms, eps, step.rotation, *self._layers[layer], blocks, positions)
+        # Each token goes first to a plain block of its own, of one slot.
+        kv = qkv.new_empty(len(qkv), 2, self._spec.num_kv_heads, self._spec.head_dim)
+        own = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
+        queries = kernels.rotate_and_append(qkv, norms, eps, step.rotation, kv[:, :1], kv[:, 1:], own, positions)
+        quantized.append(kv, step.rotation, self._kv[:, layer], self._codings[layer], blocks, positions)
+        return queries
 
     def attend(self, step: _Step, layer: int, queries: Tensor) -> Tensor:
-        groups = ((self._attention.singles, step.inputs.singles), (self._attention.chunks, step.inputs.chunks))
+        singles, chunks = self._attention.singles, self._attention.chunks
+        if self._codings:
+            singles = chunks = partial(paged.attend, sink_tokens=self._spec.sink_tokens, coding=self._codings[layer])
+        groups = ((singles, step.inputs.singles), (chunks, step.inputs.chunks))
         attended = [
             attend(queries[rows.tokens], *self._layers[layer], rows, self._spec.windows[layer]).flatten(1)
             for attend, rows in groups
@@ -93,6 +112,9 @@ class CudaBackend:
     def keep_outputs(self, step: _Step, residual: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         outputs = step.inputs.outputs
         return (residual, x) if len(outputs) == len(x) else (residual[outputs], x[outputs])
+
+    def snapshot(self, x: Tensor) -> Tensor:
+        return x.cpu()  # this waits for the device, but only calibration calls it
 
     def run(self, forward: Callable[[_Step], Tensor], batch: Batch) -> Tensor:
         if self._graphs is not None and self._graphs.holds(batch):
@@ -105,6 +127,8 @@ class CudaBackend:
         return self.linear(self.norm(hidden, norm), head).float()
 
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
+        if self._codings:
+            return self._codings[layer].codec.lookup(layer, self._pool, blocks)
         keys, values = self._layers[layer]
         return keys[list(blocks)].flatten(0, 1), values[list(blocks)].flatten(0, 1)
 

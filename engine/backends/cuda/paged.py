@@ -1,4 +1,4 @@
-"""Paged attention in Triton, for any block size, grouping of heads and window. One kernel serves prefill and decode.
+"""Paged attention in Triton, for any block size, number format, grouping of heads and window, in prefill and decode.
 
 A program takes one KV head of one row, and a tile of the (token, query head) pairs that read it, so a group of heads
 loads its keys once. It loads only slots that one of those pairs may see: the others may hold anything, NaN included.
@@ -15,21 +15,31 @@ from torch import Tensor
 
 from . import card
 from .inputs import Rows
+from .quantized import Coding, hadamard, widen
 
 _MAX_SPLITS = 64
 _MIN_SPLIT_KEYS = 128
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _NO_WINDOW = 1 << 30
+_WAVE_SCALE = tl.constexpr(64.0)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: int | None, sink_tokens: int) -> Tensor:
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rows: Rows,
+    window: int | None,
+    sink_tokens: int,
+    coding: Coding | None = None,
+) -> Tensor:
     num_tokens, num_heads, head_dim = queries.shape
     _, block_size, num_kv_heads, _ = keys.shape
     num_rows, width = rows.tables.shape
     group, padded_dim = num_heads // num_kv_heads, max(16, triton.next_power_of_2(head_dim))
     # The tiles fit the 99 KiB of shared memory that the smallest cards since Ampere have.
-    key_tile = min(64, 8192 // padded_dim) if keys.itemsize == 2 else 16  # float32 has no tensor cores to feed
-    pair_tile = 16 if rows.most_tokens == 1 else 2 * key_tile
+    key_tile = min(64, 8192 // padded_dim) if queries.itemsize == 2 else 16  # float32 has no tensor cores to feed
+    pair_tile = 16 if rows.most_tokens == 1 else key_tile if coding else 2 * key_tile  # a coding has two queries
     num_busy = num_kv_heads * max(num_rows, num_tokens * group // pair_tile)
     window = min(window or _NO_WINDOW, _NO_WINDOW)
     num_splits = min(
@@ -44,6 +54,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: in
     _attend[triton.cdiv(rows.most_tokens * group, pair_tile) * num_splits, num_kv_heads, num_rows](
         *(queries, keys, values, keys.stride(0), rows.starts, rows.lengths, rows.tables, width, window),
         *(out, parts, log_weights, num_splits),
+        *((coding.scales, coding.statistics, coding.waves, len(coding.waves)) if coding else (None,) * 4),
+        **(coding.constants if coding else {"BITS": 0, "FLOATING": False, "HADAMARD": 0}),
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
         SINKS=min(sink_tokens, _NO_WINDOW),
         BLOCK_SIZE=block_size,
@@ -55,7 +67,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, window: in
         KEY_TILE=key_tile,
         num_warps=8 if pair_tile >= 64 else 4,
         # The loads from the table take half of the stages, so it takes 5 to have two tiles of keys in flight.
-        num_stages=5 if keys.itemsize == 2 and padded_dim <= 128 else 3,
+        num_stages=5 if queries.itemsize == 2 and padded_dim <= 128 and not coding else 3,
     )
     if num_splits > 1:
         _merge[(num_tokens * num_heads,)](
@@ -79,6 +91,13 @@ def _attend(
     parts,
     log_weights,
     num_splits,
+    scales,
+    statistics,
+    waves,
+    num_waves,
+    BITS: tl.constexpr,  # 0 unless KV is quantized
+    FLOATING: tl.constexpr,
+    HADAMARD: tl.constexpr,
     SCALE: tl.constexpr,
     SINKS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -102,6 +121,16 @@ def _attend(
     is_pair = positions < length
     real = is_pair[:, None] & (dims < DIM)
     query = tl.load(queries + heads[:, None] * DIM + dims, real, 0.0)
+    if BITS:  # backends/codec.py explains these
+        statistics += kv_head * 3 * DIM
+        low, high = dims % (DIM // 2), dims % (DIM // 2) + DIM // 2
+        partner = tl.load(queries + heads[:, None] * DIM + (dims + DIM // 2) % DIM, real, 0.0)
+        center_high = tl.load(statistics + DIM + high) * tl.where(dims < DIM // 2, 1.0, -1.0)
+        # Float16 could not hold a large center times a large query.
+        wave_query = ((query * tl.load(statistics + DIM + low) + partner * center_high) / _WAVE_SCALE).to(query.dtype)
+        apart = tl.load(statistics + dims, dims < DIM, 0.0) - tl.load(statistics + DIM + dims, dims < DIM, 0.0)
+        first_extra = tl.sum(query * apart, 1)[:, None] * tl.load(waves)
+        query = hadamard((query / tl.load(statistics + 2 * DIM + low)).to(query.dtype), HADAMARD).to(query.dtype)
 
     # The keys that the tile sees, and this program's share of them. The sinks count as if they came just before the
     # window, so the blocks in between are never read.
@@ -123,9 +152,18 @@ def _attend(
         if SINKS:
             seen = tl.where(seen < window_start, seen - gap, seen)
         blocks = tl.load(tables + row * width + seen // BLOCK_SIZE, is_key, 0).to(tl.int64)
-        slots = blocks * block_stride + (seen % BLOCK_SIZE * KV_HEADS + kv_head) * DIM
-        offsets, written = slots[:, None] + dims, is_key[:, None] & (dims < DIM)
-        scores = tl.dot(query, tl.trans(tl.load(keys + offsets, written, 0.0)), input_precision="ieee")
+        vectors, written = seen % BLOCK_SIZE * KV_HEADS + kv_head, is_key[:, None] & (dims < DIM)
+        if BITS:
+            slots = blocks * block_stride + vectors * (DIM * BITS // 8)
+            key_scales = scales + blocks * (block_stride // 2) + vectors
+            key = widen(keys + slots, key_scales, is_key, BITS, FLOATING, DIM, PADDED_DIM).to(query.dtype)
+            wave = tl.load(waves + seen[:, None] * DIM + dims, written & (seen < num_waves)[:, None], 0.0)
+            scores = tl.dot(wave_query, tl.trans(wave), input_precision="ieee") * _WAVE_SCALE
+            scores += tl.where(seen[None, :] == 0, first_extra, 0.0)
+            scores = tl.dot(query, tl.trans(key), scores, input_precision="ieee")
+        else:
+            offsets = (blocks * block_stride + vectors * DIM)[:, None] + dims
+            scores = tl.dot(query, tl.trans(tl.load(keys + offsets, written, 0.0)), input_precision="ieee")
         distance = positions[:, None] - seen[None, :]
         # A share is whole tiles, so a key past `end` is also past every real pair's position.
         near = distance < window
@@ -134,13 +172,19 @@ def _attend(
         scores = tl.where((distance >= 0) & near, scores * SCALE, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        value = tl.load(values + offsets, written, 0.0)
+        if BITS:
+            value_scales = key_scales + BLOCK_SIZE * KV_HEADS
+            value = widen(values + slots, value_scales, is_key, BITS, FLOATING, DIM, PADDED_DIM).to(query.dtype)
+        else:
+            value = tl.load(values + offsets, written, 0.0)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
         peak = new_peak
 
     total = tl.where(total == 0, 1.0, total)
     mixed /= total[:, None]
+    if BITS:
+        mixed = hadamard(mixed.to(query.dtype), HADAMARD)
     if num_splits == 1:
         tl.store(out + heads[:, None] * DIM + dims, mixed, real)
     else:

@@ -6,9 +6,12 @@
 //
 // The sinks that have left a row's window get a pass of their own, first. The blocks between them and the window are
 // never read: the table may name anything there.
+//
+// Quantized strips are widened a span at a time into the thread's cache, and go through the same two products.
 
 constexpr int kSpan = 256;
 constexpr int kSpanStrips = kSpan / kLanes;
+constexpr int kStripsAhead = 64 / kLanes;       // how far ahead of being widened a strip is prefetched
 constexpr int kScoreStride = kSpan + kPanel;    // an odd last strip still fills a whole tile
 constexpr int kQueryStride = kMaxHeadDim + 32;  // not a power of two, which would put all rows in the same cache sets
 
@@ -27,6 +30,7 @@ struct Range {
 struct Strips {
   const Bf16* at[kSpanStrips];  // valid only for the range being attended to
   int num_dims;
+  bool adds = false;  // to the scores that are there
 };
 
 // scores = queries x keys. The first tile to read the strips is `cold`, and prefetches their values and the next keys.
@@ -40,6 +44,12 @@ struct Score {
       const Bf16 *next_low = strips.at[std::min(strip + 2, last)], *next_high = strips.at[std::min(strip + 3, last)];
       Tile<Rows> tile;
       tile.clear();
+      if (strips.adds) {
+        KVBATON_UNROLL for (int row = 0; row < Rows; ++row) {
+          tile.sums[row][0] = load<Floats>(scores + row * kScoreStride + strip * kLanes);
+          tile.sums[row][1] = load<Floats>(scores + row * kScoreStride + (strip + 1) * kLanes);
+        }
+      }
       KVBATON_PRAGMA(GCC unroll 1)
       for (int dim = 0; dim < num_dims; dim += 2) {
         const size_t offset = size_t(dim) * kLanes;
@@ -85,6 +95,7 @@ struct Mix {
 struct Softmax {
   Floats total;  // each lane sums its own keys
   float peak;
+  float first_extra;  // for quantized KV: what position 0's own center adds to its score
 
   // Masks the scores of `all` that are outside `seen`, and takes in their peak. Returns the factor for earlier sums.
   KVBATON_INLINE float rescale(float* scores, Range all, Range seen) {
@@ -118,11 +129,14 @@ class Team {
     const size_t num_dims = round_up(model.head_dim, kPanel);
     const size_t num_rows = num_tokens * model.num_heads / model.num_kv_heads;
     return 2 * kSpan * num_dims * sizeof(Bf16) +
-           num_rows * (sizeof(Softmax) + kQueryStride * sizeof(Operand) + num_dims * sizeof(float));
+           num_rows * (sizeof(Softmax) + 2 * kQueryStride * sizeof(Operand) + num_dims * sizeof(float));
   }
 
   Team(Engine& engine, const Op& op, int team, int kv_head, Scratch& scratch)
       : op_(op),
+        coding_(engine.pool.coding),
+        all_waves_(engine.waves.data()),
+        rope_scale_(engine.model.rope_scale),
         blocks_(engine, op.layer),
         tokens_(engine.batch.tokens.data()),
         members_(&engine.batch.order[engine.batch.team_starts[team]]),
@@ -132,11 +146,13 @@ class Team {
         head_dim_(engine.model.head_dim),
         sums_stride_(round_up(head_dim_, kPanel)) {
     const int num_rows = num_members_ * num_heads_;
-    strips_.num_dims = round_up(head_dim_, kLanes);
+    strips_.num_dims = waves_.num_dims = round_up(head_dim_, kLanes);
+    waves_.adds = true;
     copies_ = reinterpret_cast<Bf16*>(scratch.lines.data());
     softmaxes_ = reinterpret_cast<Softmax*>(copies_ + 2 * kSpan * sums_stride_);
     queries_ = reinterpret_cast<Operand*>(softmaxes_ + num_rows);
     sums_ = reinterpret_cast<float*>(queries_ + num_rows * kQueryStride);
+    wave_queries_ = reinterpret_cast<Operand*>(sums_ + num_rows * sums_stride_);
   }
 
   void attend() {
@@ -159,10 +175,11 @@ class Team {
         Range range = seen_by(member);
         for (end = member + 1; end < num_members_ && same_blocks(member, end); ++end) range.include(seen_by(end));
         if (range.empty()) continue;
-        find_strips(token(member).table, range);
+        if (coding_.bits) widen_strips(token(member).table, range);
+        else find_strips(token(member).table, range);
         const Tiling tiling((end - member) * num_heads_);
         for (int tile = 0; tile < tiling.num_tiles; ++tile)
-          attend_tile(member * num_heads_ + tiling.start(tile), tiling.size(tile), tile == 0);
+          attend_tile(member * num_heads_ + tiling.start(tile), tiling.size(tile), tile == 0 && !coding_.bits);
       }
     }
   }
@@ -198,6 +215,8 @@ class Team {
     const float scale = kLog2E / std::sqrt(float(head_dim_));
     for (int row = 0; row < num_members_ * num_heads_; ++row) {
       const float* query = op_.x + offset(row, op_.x_width);
+      float turned[kMaxHeadDim];
+      if (coding_.bits) query = turn_query(row, query, scale, turned);
       for (int dim = 0; dim < sums_stride_; dim += kLanes) {
         store_operands(queries_ + row * kQueryStride + dim, load_first(query + dim, head_dim_ - dim) * scale);
         store(sums_ + row * sums_stride_ + dim, Floats{});
@@ -207,12 +226,33 @@ class Team {
     }
   }
 
+  // Prepares the row's product with the centers, and returns its query as it is to meet the codes.
+  const float* turn_query(int row, const float* query, float scale, float* turned) {
+    const Statistics statistics(op_, kv_head_, head_dim_);
+    const float* center = statistics.center;
+    for (int low = 0, half = head_dim_ / 2; low < half; ++low) {
+      turned[low] = query[low] * center[low] + query[half + low] * center[half + low];
+      turned[half + low] = query[half + low] * center[low] - query[low] * center[half + low];
+    }
+    Floats extra{};
+    for (int dim = 0; dim < head_dim_; dim += kLanes) {
+      const Floats part = load<Floats>(query + dim);
+      store_operands(wave_queries_ + row * kQueryStride + dim, load<Floats>(turned + dim) * scale);
+      extra = fma(part, load<Floats>(statistics.first_center + dim) - load<Floats>(center + dim), extra);
+      store(turned + dim, part / load<Floats>(statistics.gains + dim));
+    }
+    softmaxes_[row].first_extra = sum_of_lanes(extra) * scale * rope_scale_;
+    hadamard(coding_, turned, head_dim_);
+    return turned;
+  }
+
   void finish_rows() {
     for (int row = 0; row < num_members_ * num_heads_; ++row) {
       const float scale = 1.0f / sum_of_lanes(softmaxes_[row].total);
       float* out = op_.out + offset(row, op_.out_width);
       for (int dim = 0; dim < head_dim_; dim += kLanes)
         store_first(out + dim, load<Floats>(sums_ + row * sums_stride_ + dim) * scale, head_dim_ - dim);
+      if (coding_.bits) hadamard(coding_, out, head_dim_);
     }
   }
 
@@ -235,6 +275,31 @@ class Team {
     return copy;
   }
 
+  void widen_strips(const int32_t* table, Range range) {
+    const CodeShape shape{kLanes, blocks_.code_shape.width};
+    const auto widen_codes = KVBATON_FOR_FORMAT(coding_, widen_strip);
+    const uint8_t* stored[kSpanStrips];
+    for (int strip = range.first_strip(); strip < range.end_strip() && blocks_.in_place; ++strip)
+      stored[strip] = blocks_.codes(table, span_ + strip * kLanes, kv_head_);
+    for (int strip = range.first_strip(), fetched = strip; strip < range.end_strip(); ++strip) {
+      const int first = strip * kLanes, end = std::min(range.end, first + kLanes);
+      alignas(64) uint8_t gathered[kLanes * (2 * kMaxHeadDim + 4)];
+      if (blocks_.in_place) {
+        for (; fetched < std::min(strip + kStripsAhead, range.end_strip()); ++fetched)
+          for (int line = 0; line < shape.num_bytes(); line += 64) prefetch(uintptr_t(stored[fetched] + line));
+      } else {
+        std::fill_n(gathered, shape.num_bytes(), 0);
+        for (int key = std::max(range.first, first); key < end; ++key)
+          put_codes(gathered, shape, key - first, blocks_.codes(table, span_ + key, kv_head_));
+        stored[strip] = gathered;
+      }
+      Bf16* copy = copies_ + 2 * first * head_dim_;
+      widen_codes(stored[strip], head_dim_, end - first, copy);
+      strips_.at[strip] = copy;
+      waves_.at[strip] = all_waves_ + size_t(span_ + first) * head_dim_;
+    }
+  }
+
   void attend_tile(int first_row, int num_rows, bool cold) {
     Range seen[kTileRows], all;
     for (int row = 0; row < num_rows; ++row) all.include(seen[row] = seen_by((first_row + row) / num_heads_));
@@ -244,6 +309,11 @@ class Team {
     float decays[kTileRows];
     with_rows<Score>(num_rows, queries_ + first_row * kQueryStride, strips_, all, cold, &scores[0]);
     Softmax* softmaxes = softmaxes_ + first_row;
+    if (coding_.bits) {
+      with_rows<Score>(num_rows, wave_queries_ + first_row * kQueryStride, waves_, all, false, &scores[0]);
+      if (span_ == 0 && all.first == 0)
+        for (int row = 0; row < num_rows; ++row) scores[row * kScoreStride] += softmaxes[row].first_extra;
+    }
     for (int row = 0; row < num_rows; ++row)
       decays[row] = softmaxes[row].rescale(scores + row * kScoreStride, all, seen[row]);
     for (int row = 0; row < num_rows; ++row)
@@ -252,16 +322,19 @@ class Team {
   }
 
   const Op& op_;
+  const Coding coding_;
+  const Bf16* all_waves_;
+  const float rope_scale_;
   const Blocks blocks_;
   const Token* tokens_;
   const int32_t* members_;
   const int num_members_, kv_head_, num_heads_, head_dim_, sums_stride_;  // num_heads_ is for each KV head
   int span_ = 0;                                                          // the position at which the span starts
   bool in_sinks_ = false;
-  Strips strips_;
+  Strips strips_, waves_;
   Bf16* copies_;
   Softmax* softmaxes_;
-  Operand* queries_;
+  Operand *queries_, *wave_queries_;
   float* sums_;
 };
 

@@ -7,7 +7,7 @@
 //   values  [pair of tokens][dim][2]
 //
 // If the block size or head_dim is not a multiple of kLanes, a strip is a single token's plain key and value, and
-// attention copies what it needs into full strips.
+// attention copies what it needs into full strips. codes.h has the strips of quantized KV.
 
 struct StripShape {
   int num_tokens, num_dims;
@@ -23,39 +23,62 @@ struct StripShape {
 struct Blocks {
   bool in_place;
   StripShape shape;
+  CodeShape code_shape;
   int block_size;
-  size_t block_elements, head_elements;
+  size_t block_elements, token_elements, head_elements;
   Bf16* data;
 
   Blocks(const Engine& engine, int layer)
       : in_place(engine.model.block_size % kLanes == 0 && engine.model.head_dim % kLanes == 0),
         shape{in_place ? kLanes : 1, engine.model.head_dim},
+        code_shape{shape.num_tokens, shape.num_dims * engine.pool.coding.bits / 8},
         block_size(engine.model.block_size),
         block_elements(engine.pool.block_elements),
-        head_elements(size_t(2) * block_size * shape.num_dims),
+        token_elements(code_shape.width ? code_shape.width + 2 : 2 * shape.num_dims),
+        head_elements(block_size * token_elements),
         data(engine.pool.data + head_elements * engine.model.num_kv_heads * layer) {}
 
   Bf16* strip(const int32_t* table, int position, int head) const {
     const size_t first_token = position % block_size - slot(position);
-    return data + table[position / block_size] * block_elements + head * head_elements +
-           first_token * 2 * shape.num_dims;
+    return data + table[position / block_size] * block_elements + head * head_elements + first_token * token_elements;
+  }
+  uint8_t* codes(const int32_t* table, int position, int head) const {
+    return reinterpret_cast<uint8_t*>(strip(table, position, head));
   }
   int slot(int position) const { return in_place ? position % kLanes : 0; }
 };
 
+inline void find_angles(const Model& model, int position, float* angles) {
+  for (int pair = 0, half = model.head_dim / 2; pair < half; ++pair) {
+    // The angle is rounded to a float, as in training. Doubles then hide the differences between math libraries.
+    const double angle = float(position) * model.rope_frequencies[pair];
+    angles[pair] = float(std::cos(angle)) * model.rope_scale;
+    angles[half + pair] = float(std::sin(angle)) * model.rope_scale;
+  }
+}
+
+// Makes the waves reach the batch's last position.
+inline void extend_waves(Engine& engine) {
+  const StripShape shape{kLanes, engine.model.head_dim};
+  const int first = int(engine.waves.size() / shape.num_dims);
+  int end = first;
+  for (const Token& token : engine.batch.tokens) end = std::max(end, round_up(token.position + 1, kLanes));
+  engine.waves.resize(size_t(end) * shape.num_dims);
+  for (int position = first; position < end; ++position) {
+    float angles[kMaxHeadDim];
+    find_angles(engine.model, position, angles);
+    Bf16* strip = &engine.waves[size_t(position - position % kLanes) * shape.num_dims];
+    for (int dim = 0; dim < shape.num_dims; ++dim) strip[shape.key(position % kLanes, dim)] = narrow(splat(angles[dim]))[0];
+  }
+}
+
 inline void compute_angles(Engine& engine, int num_rows) {
   const Model& model = engine.model;
-  const int half = model.head_dim / 2;
   engine.batch.angles.resize(size_t(num_rows) * model.head_dim);
   engine.for_rows(num_rows, [&](int row) {
-    float* angles = &engine.batch.angles[size_t(row) * model.head_dim];
-    for (int pair = 0; pair < half; ++pair) {
-      // The angle is rounded to a float, as in training. Doubles then hide the differences between math libraries.
-      const double angle = float(engine.batch.tokens[row].position) * model.rope_frequencies[pair];
-      angles[pair] = float(std::cos(angle)) * model.rope_scale;
-      angles[half + pair] = float(std::sin(angle)) * model.rope_scale;
-    }
+    find_angles(model, engine.batch.tokens[row].position, &engine.batch.angles[size_t(row) * model.head_dim]);
   });
+  if (engine.pool.coding.bits) extend_waves(engine);
 }
 
 inline void rotate(const Model& model, float* head, const float* angles, const float* norm) {
@@ -93,6 +116,28 @@ inline void append(const Blocks& blocks, const Token& token, int head, const flo
     for (int dim = 0; dim < shape.num_dims; ++dim) values[2 * dim + 1] = 0;
 }
 
+// Overwrites the key and the value.
+inline void append_codes(const Engine& engine, const Op& op, const Blocks& blocks, int row, int head, float* key,
+                         float* value) {
+  const Token& token = engine.batch.tokens[row];
+  const Coding& coding = engine.pool.coding;
+  const int head_dim = engine.model.head_dim;
+  const Statistics statistics(op, head, head_dim);
+  float center[kMaxHeadDim];
+  std::copy_n(token.position ? statistics.center : statistics.first_center, head_dim, center);
+  rotate(engine.model, center, &engine.batch.angles[size_t(row) * head_dim], nullptr);
+  for (int dim = 0; dim < head_dim; ++dim) key[dim] = (key[dim] - center[dim]) * statistics.gains[dim];
+  const CodeShape single{1, blocks.code_shape.width};
+  uint8_t bytes[2 * kMaxHeadDim + 4];
+  for (const int part : {0, 1}) {
+    float* x = part ? value : key;
+    hadamard(coding, x, head_dim);
+    const Bf16 scale = KVBATON_FOR_FORMAT(coding, quantize)(coding, x, head_dim, bytes + part * single.width);
+    store(bytes + single.scales(0) + part * sizeof scale, scale);
+  }
+  put_codes(blocks.codes(token.table, token.position, head), blocks.code_shape, blocks.slot(token.position), bytes);
+}
+
 // Each row of op.out has a token's query heads, key heads and value heads.
 inline void rotate_and_append(Engine& engine, const Op& op, int num_rows) {
   const Model& model = engine.model;
@@ -103,12 +148,14 @@ inline void rotate_and_append(Engine& engine, const Op& op, int num_rows) {
     for (int index = 0; index < model.num_heads; ++index, head += model.head_dim) rotate(model, head, angles, op.norm);
     for (int index = 0; index < model.num_kv_heads; ++index, head += model.head_dim) {
       rotate(model, head, angles, op.key_norm);
-      append(blocks, engine.batch.tokens[row], index, head, head + model.num_kv_heads * model.head_dim);
+      float* value = head + model.num_kv_heads * model.head_dim;
+      if (op.statistics) append_codes(engine, op, blocks, row, index, head, value);
+      else append(blocks, engine.batch.tokens[row], index, head, value);
     }
   });
 }
 
-// Fills each row of op.out with a token's key heads and then its value heads.
+// Fills each row of op.out with a token's key heads and then its value heads. backend.py decodes quantized KV.
 inline void lookup(Engine& engine, const Op& op, int num_rows) {
   const Blocks blocks(engine, op.layer);
   engine.for_rows(num_rows, [&](int row) {

@@ -41,7 +41,7 @@ using Bf16 = uint16_t;
 
 constexpr int kMaxHeadDim = 256;  // load.py sends larger heads to the reference backend
 
-enum class Kind : int32_t { angles, embed, linear, gated_linear, add_linear, append, attend, keep, lookup };
+enum class Kind : int32_t { angles, embed, linear, gated_linear, add_linear, append, attend, keep, lookup, copy };
 
 // One recorded call, as backend.py packs it. What a kind does not use is zero.
 struct Op {
@@ -51,6 +51,7 @@ struct Op {
   const float* bias;
   const float* norm;
   const float* key_norm;
+  const float* statistics;  // the layer's, if KV is quantized
   Kind kind;
   int32_t x_width, out_width, layer, window, sink_tokens;
 };
@@ -61,9 +62,16 @@ struct Model {
   std::vector<float> rope_frequencies;
 };
 
+// As `Codec` of backends/codec.py has them. Without bits, KV is bfloat16.
+struct Coding {
+  int bits = 0, floating = 0, hadamard_size = 0, num_tries = 0;
+  float ratio = 0;
+};
+
 struct Pool {
   Bf16* data = nullptr;
   size_t num_blocks = 0, block_elements = 0;
+  Coding coding;
 };
 
 struct Token {
@@ -123,6 +131,7 @@ struct Engine {
   const Model model;
   Pool pool;
   Batch batch;
+  std::vector<Bf16> waves;  // for quantized KV: each position's angles, laid out as the keys of strips
   Threads threads;
   std::vector<Scratch> scratch;
 };

@@ -14,6 +14,7 @@
 #include "vectors.h"
 #include "tile.h"
 #include "linear.h"
+#include "codes.h"
 #include "blocks.h"
 #include "attention.h"
 // clang-format on
@@ -35,6 +36,7 @@ inline void execute(Engine& engine, const Op& op, int num_rows) {
     case Kind::append: return rotate_and_append(engine, op, num_rows);
     case Kind::attend: return attend(engine, op);
     case Kind::keep: return keep(engine.batch, op);
+    case Kind::copy: return void(std::copy_n(op.x, size_t(num_rows) * op.x_width, op.out));
     case Kind::lookup: return lookup(engine, op, num_rows);
   }
 }

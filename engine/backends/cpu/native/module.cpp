@@ -127,8 +127,11 @@ PyObject* attach(PyObject* args) {
   Engine* engine;
   unsigned long long address;
   Py_ssize_t num_blocks, block_bytes;
-  if (!PyArg_ParseTuple(args, "O&Knn", to_engine, &engine, &address, &num_blocks, &block_bytes)) return nullptr;
-  engine->pool = {reinterpret_cast<Bf16*>(address), size_t(num_blocks), block_bytes / sizeof(Bf16)};
+  Coding coding;
+  if (!PyArg_ParseTuple(args, "O&Knn|ipiif", to_engine, &engine, &address, &num_blocks, &block_bytes, &coding.bits,
+                        &coding.floating, &coding.hadamard_size, &coding.num_tries, &coding.ratio))
+    return nullptr;
+  engine->pool = {reinterpret_cast<Bf16*>(address), size_t(num_blocks), block_bytes / sizeof(Bf16), coding};
   Py_RETURN_NONE;
 }
 
