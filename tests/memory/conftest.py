@@ -48,6 +48,6 @@ def cluster(model, tmp_path_factory):
 
 @pytest.fixture
 def client(cluster):
-    cluster.client.set_ratio("1:1")
-    yield cluster.client
     at_rest(cluster.client, 2)
+    cluster.client.set_ratio("1:1")
+    return cluster.client
