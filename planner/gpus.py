@@ -9,8 +9,8 @@ from ..engine.errors import RequestError, StartError
 from ..engine.kv.layout import DTYPE_BYTES, KvLayout
 from ..engine.model.spec import ModelSpec
 from ..engine.step import RunnerInfo
+from .machine import Machine
 from .models import layout_of, num_head_weights, num_layer_weights, weight_bytes
-from .simulator import Machine
 
 # The assumed shares of each peak that real kernels reach, and the assumed fixed costs.
 _MEMORY_SHARE, _MATRIX_SHARE, _ATTENTION_SHARE, _LINK_SHARE = 0.75, 0.6, 0.4, 0.7

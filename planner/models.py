@@ -1,7 +1,10 @@
 """A model's shape, from a preset or from its config.json alone, and how many weights that makes."""
 
+from pathlib import Path
+
 from ..engine import defaults
 from ..engine.config import Config
+from ..engine.errors import RequestError
 from ..engine.kv.layout import DTYPE_BYTES, KvLayout
 from ..engine.model.spec import ModelSpec
 
@@ -22,10 +25,16 @@ PRESETS = {
 }
 
 
+def find_preset(name: str) -> ModelSpec:
+    if name.lower() not in PRESETS:
+        raise RequestError(f"{name!r} is no preset, folder or hub id; the presets are {', '.join(PRESETS)}")
+    return PRESETS[name.lower()]
+
+
 def find_spec(model: str, revision: str | None = None) -> ModelSpec:
     """`model` is a preset, a folder or a hub id."""
-    if preset := PRESETS.get(model.lower()):
-        return preset
+    if not Path(model).expanduser().is_dir() and "/" not in model:  # a hub id has its owner's name in front
+        return find_preset(model)
     from transformers import AutoConfig  # seconds, which a preset need not wait
 
     from ..engine.model import checkpoint

@@ -1,13 +1,19 @@
-"""Runs as a table and as a plot."""
+"""Runs and tuned settings, as tables and as plots."""
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..engine.config import Slo
+from ..engine.config import COLOCATED, Slo
 from ..engine.errors import RequestError
 from .outcomes import GOOD_SHARE, Summary
+from .tuning import Result
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_BAR_WIDTH = 50
 _HEADINGS = ["req/s", "good", "failed", "tokens/s", "ttft ms p50/90/99", "gap ms p50/90/99", "tokens/s each p50/10/1"]
 
 
@@ -18,6 +24,37 @@ def table(runs: Sequence[Summary]) -> str:
         cells = [f"{run.rate:.3g}" if run.rate else "-", f"{run.good_share:.1%}", f"{run.failed}/{run.requests}"]
         rows.append([*cells, figure(run.output_tokens_per_s), *(" / ".join(map(figure, s.values())) for s in spreads)])
     return align(rows)
+
+
+def ranking(results: Sequence[Result], chosen: Result) -> str:
+    rows = [["", "workers", "ratio", "chunk", "block", "goodput req/s", "per worker", *_HEADINGS[3:6]]]
+    for result in results:
+        run, setting = result.run, (result.workers, result.ratio, result.chunk_tokens, result.block_size)
+        rates = (f"{rate:.3g}" if rate else "-" for rate in (result.goodput, result.goodput / result.workers))
+        spreads = (" / ".join(map(figure, spread.values())) for spread in (run.ttft_ms, run.gap_ms))
+        mark = "*" if result is chosen and result.goodput else ""
+        rows.append([mark, *map(str, setting), *rates, figure(run.output_tokens_per_s), *spreads])
+    return align(rows)
+
+
+def _by_ratio(results: Sequence[Result]) -> dict[int, dict[str, float]]:
+    """For each worker count, the best goodput of each ratio: colocated, then from the fewest prefill workers up."""
+    curves: dict[int, dict[str, float]] = {}
+    for result in sorted(results, key=lambda r: (r.workers, _num_prefill(r.ratio), r.goodput)):
+        curves.setdefault(result.workers, {})[result.ratio] = result.goodput
+    return curves
+
+
+def _num_prefill(ratio: str) -> int:
+    return 0 if ratio == COLOCATED else int(ratio.partition(":")[0])
+
+
+def bars(results: Sequence[Result]) -> str:
+    most, lines = max(result.goodput for result in results) or 1, []
+    for num_workers, curve in _by_ratio(results).items():
+        lines.append(f"goodput with `workers: {num_workers}`")
+        lines += [f"{ratio:>11} |{'#' * round(_BAR_WIDTH * rate / most)} {rate:.3g}" for ratio, rate in curve.items()]
+    return "\n".join(lines)
 
 
 def figure(value: float | None) -> str:
@@ -64,6 +101,29 @@ def plot(series: Mapping[str, Sequence[Summary]], slo: Slo, path: Path) -> None:
         panel.grid(alpha=0.25)
     first.legend()
     output.legend()
+    _save(sheet, path)
+
+
+def plot_ratios(results: Sequence[Result], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    sheet = Figure(figsize=(7, 4.5), layout="constrained")
+    panel = sheet.subplots()
+    for index, (num_workers, curve) in enumerate(_by_ratio(results).items()):
+        color, label = f"C{index}", f"workers: {num_workers}"
+        panel.axhline(curve.pop(COLOCATED), color=color, linestyle="--", label=f"{label}, colocated")
+        if shares := [100 * _num_prefill(ratio) / num_workers for ratio in curve]:
+            panel.plot(shares, list(curve.values()), "o-", color=color, label=f"{label}, split")
+        for share, (ratio, rate) in zip(shares, curve.items(), strict=True):
+            panel.annotate(ratio, (share, rate), xytext=(4, 4), textcoords="offset points", color=color)
+    panel.set(title=title, xlabel="prefill workers (%)", ylabel="goodput (requests/s)", xlim=(0, 100))
+    panel.set_ylim(0, 1.1 * panel.get_ylim()[1])
+    panel.grid(alpha=0.25)
+    panel.legend()
+    _save(sheet, path)
+
+
+def _save(sheet: "Figure", path: Path) -> None:
     try:
         sheet.savefig(path)
     except OSError as error:

@@ -5,6 +5,7 @@ repeated without being planned again, until a sequence finishes or the router ha
 up to a tick late, but each keeps its own time: its id is the number of the step that drew it.
 """
 
+import gc
 import heapq
 from array import array
 from bisect import bisect_left
@@ -31,21 +32,12 @@ from ..engine.step import RowResult, RunnerInfo, StepPlan
 from ..engine.tables import BlockTables
 from ..transfer.link import Endpoint, Transfer
 from ..transfer.messages import Move, WorkerId
+from .machine import Machine, plan_of, step_ms
 from .outcomes import Outcome
 from .workload import Workload
 
 _TICK_MS = TICK_S * 1000
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What each worker is like."""
-
-    info: RunnerInfo
-    cost: StepCost
-    block_ms: float  # to move one block to another worker
-    max_positions: int = 1 << 30
-    hop_ms: float = 0.2  # for a message between the router and a worker
+_HOP_MS = 0.2  # for a message between the router and a worker
 
 
 @dataclass
@@ -68,16 +60,22 @@ class Run:
 def simulate(
     config: Config, machine: Machine, workload: Workload, router_type: type[Router] = Router, every_step: bool = False
 ) -> Run:
-    """`config.workers` must be set. `every_step` plans each step anew, which is many times slower."""
-    return _World(config, machine, workload, router_type, 0.0 if every_step else _TICK_MS).run()
+    """`config.workers` must be a number. `every_step` plans each step anew, which is many times slower."""
+    collecting = gc.isenabled()
+    gc.disable()  # a run makes no cycles as it goes, and searching the pools for them takes a fifth of its time
+    try:
+        return _World(config, machine, workload, router_type, 0.0 if every_step else _TICK_MS).run()
+    finally:
+        if collecting:
+            gc.enable()
 
 
-class _KnownCost(CostFit):
-    def __init__(self, cost: StepCost) -> None:
-        self.cost = cost
+class _Fit(CostFit):
+    """A worker's own fit, begun as its start-up probe would."""
 
-    def observe(self, plan: StepPlan, elapsed_ms: float) -> None:
-        pass
+    def __init__(self, machine: Machine) -> None:
+        plans = [plan_of(*shape) for shape in ((1, 0, 1), (1, 0, 64), (8, 0, 1), (1, 1024, 16), (1, 1024, 1))]
+        super().__init__((plan, step_ms(machine.cost_beside(1), machine.overlap, plan)) for plan in plans)
 
 
 class _Repeats(Speculation):
@@ -90,9 +88,9 @@ class _Repeats(Speculation):
         self.results: list[RowResult] = []  # one for each time that it was
 
     def plan(self, decoding: list[Sequence], budget: Budget, cost: StepCost) -> dict[Sequence, int]:
-        step_ms = cost.base_ms + len(decoding) * cost.of_row(decoding[0].num_computed, 1)
+        each_ms = cost.base_ms + len(decoding) * cost.of_row(decoding[0].num_computed, 1)
         num_steps = min(s.num_slots_at_most - s.num_computed for s in decoding)
-        num_steps = min(num_steps, 1 + int(self._horizon_ms / step_ms))
+        num_steps = min(num_steps, 1 + int(self._horizon_ms / each_ms))
         for sequence in decoding if num_steps > 1 else ():
             num_steps = self._tables.make_room(sequence, num_steps)
         self.num_steps = num_steps
@@ -107,7 +105,7 @@ class _Host(Worker):
 
     def __init__(self, world: "_World", worker_id: WorkerId, horizon_ms: float) -> None:
         info = replace(world.machine.info, depth=1, max_guesses=0)
-        super().__init__(worker_id, info, _KnownCost(world.machine.cost))
+        super().__init__(worker_id, info, _Fit(world.machine))
         self._speculation = self._repeats = _Repeats(self._tables, info, horizon_ms)
         self._world = world
         self.load = Load()
@@ -144,15 +142,17 @@ class _Host(Worker):
             if plan := self.plan():
                 self._launch(plan)
         if report := self.report():
-            self._world.at(self._world.now_ms + self._world.machine.hop_ms, self._world.hear, self.id, report)
+            self._world.at(self._world.now_ms + _HOP_MS, self._world.hear, self.id, report)
 
     def _launch(self, plan: StepPlan) -> None:
-        cost = self._world.machine.cost
-        first_ms = cost.base_ms + sum(cost.of_row(row.start, len(row.token_ids)) for row in plan.rows)
+        world = self._world
+        num_busy = sum(host._running is not None for host in world.hosts) if world.machine.crowded_cost else 0
+        cost = world.machine.cost_beside(num_busy and num_busy / (len(world.hosts) - 1))
+        first_ms = step_ms(cost, world.machine.overlap, plan)
         growth_ms = len(plan.rows) * (cost.key_ms + cost.pair_ms)  # each repeat has one more token to attend to
         durations_ms = (first_ms + growth_ms * number for number in range(self._repeats.num_steps))
-        self._running, self._times_ms = plan, list(accumulate(durations_ms, initial=self._world.now_ms))
-        self._world.at(self._times_ms[-1], self._collect, plan)
+        self._running, self._times_ms = plan, list(accumulate(durations_ms, initial=world.now_ms))
+        world.at(self._times_ms[-1], self._collect, plan)
 
     def _stop_repeating(self) -> None:
         """Plan again as soon as the step under way is over."""
@@ -171,7 +171,7 @@ class _Host(Worker):
         for row in plan.rows:
             self.load.output_tokens += len(drawn) if row.draw else 0
             self.load.prefill_tokens += 0 if row.draw and row.draw.position else len(row.token_ids)
-        self.absorb([drawn[0] if row.draw else RowResult() for row in plan.rows], ends_ms[-1] - began_ms)
+        self.absorb([drawn[0] if row.draw else RowResult() for row in plan.rows], ends_ms[0] - began_ms)
         self._work()
 
 
@@ -181,7 +181,7 @@ class _World:
     def __init__(
         self, config: Config, machine: Machine, workload: Workload, router_type: type[Router], horizon_ms: float
     ) -> None:
-        assert config.workers
+        assert isinstance(config.workers, int)
         self.machine = machine
         self.now_ms = 0.0
         self.steps_ms = array("d")  # when each step ended
@@ -222,7 +222,7 @@ class _World:
         router = self._router
         router.dispatch(self.now_ms)
         for worker_id, commands in router.take_commands().items():
-            self.at(self.now_ms + self.machine.hop_ms, self.hosts[worker_id].hear, cast(list[m.Command], commands))
+            self.at(self.now_ms + _HOP_MS, self.hosts[worker_id].hear, cast(list[m.Command], commands))
         for request_id, update in router.take_updates():
             if update.finish:
                 index, sent_ms, life = self._open.pop(request_id)
@@ -251,6 +251,6 @@ class _World:
                 self._flush()
 
     def _finish(self, index: int, sent_ms: float, tokens: list[int], error: str | None) -> None:
-        times_ms = [sent_ms - self.machine.hop_ms, *map(self.steps_ms.__getitem__, tokens)]
+        times_ms = [sent_ms - self.machine.entry_ms, *map(self.steps_ms.__getitem__, tokens)]
         waits_ms = array("d", [later - earlier for earlier, later in pairwise(times_ms)])
         self._outcomes[index] = Outcome(sent_ms / 1000, self.now_ms / 1000, waits_ms, len(tokens), error)

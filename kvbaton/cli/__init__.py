@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from ..engine.errors import KvbatonError
-from . import apply, bench, generate, jobs, serve, size, watch
+from . import apply, bench, generate, jobs, serve, size, tune, watch
 
 _INTERRUPTED = 130
 
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("kvbaton", description="Serve a language model on prefill and decode workers.")
     parser.add_argument("--version", action="version", version=version("kvbaton"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (generate, serve, jobs, apply, watch, size, bench):
+    for module in (generate, serve, jobs, apply, watch, size, tune, bench):
         module.add_commands(commands)
     options = parser.parse_args(arguments)
     try:

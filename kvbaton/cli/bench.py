@@ -22,17 +22,23 @@ _AUTO = "auto"
 def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("bench", help="measure any OpenAI-compatible server under a workload or a trace")
     add = parser.add_argument
-    add("workload", help="solo, batch, prefix, long, mixed, token counts as IN:OUT, or a Mooncake or Azure trace file")
+    add_workload(parser, requests="the workload's own number")
     add("--url", default=DEFAULT_URL, help="the server (default: %(default)s)")
     add("--model", help="default: the first that the server lists")
     add("--rate", type=rates, default=[None], help="requests/s: one, a list such as 1,2,4, or auto to find the goodput")
-    add("--requests", type=int, help="how many in each run (default: the workload's own number)")
-    add("--scale", type=positive, default=1.0, help="multiply the lengths of prompts and answers by this")
     add("--ttft-ms", type=positive, default=3000, help="the limit on the first token (default: %(default)s)")
     add("--gap-ms", type=positive, default=100, help="the limit on every later gap (default: %(default)s)")
     add("--json", action="store_true", help="print JSON rather than a table")
     add("--plot", type=Path, metavar="FILE", help="also draw the runs, as .png, .svg or .pdf")
     parser.set_defaults(run=_run)
+
+
+def add_workload(parser: argparse.ArgumentParser, requests: str) -> None:
+    """`requests` says what their number is by default."""
+    add = parser.add_argument
+    add("workload", help="solo, batch, prefix, long, mixed, token counts as IN:OUT, or a Mooncake or Azure trace file")
+    add("--requests", type=int, help=f"how many in each run (default: {requests})")
+    add("--scale", type=positive, default=1.0, help="multiply the lengths of prompts and answers by this")
 
 
 def rates(text: str) -> list[float] | str:
