@@ -1,6 +1,7 @@
 """The workers as the router sees them: their roles, and the work that each has been sent."""
 
 from enum import StrEnum
+from itertools import islice
 
 from ..engine.config import Timeouts, num_prefill_workers
 from ..engine.kv.keys import BlockKey
@@ -41,10 +42,11 @@ class Member:
     def can_promise(self, keys: list[BlockKey], background: bool) -> bool:
         """Whether one more handoff fits without evicting an unclaimed one. Job items get only half of the pool."""
         bag = self.unclaimed[background]
-        num_blocks = len(bag) + sum(key not in bag for key in keys)
-        if background:
-            return not len(bag) or num_blocks + len(self.unclaimed[False]) <= self.info.num_blocks // 2
-        return not len(bag) or num_blocks <= self.info.num_blocks
+        most = self.info.num_blocks // 2 - len(self.unclaimed[False]) if background else self.info.num_blocks
+        num_over = len(bag) + len(keys) - most  # unless it shares that many blocks, which would be its first
+        if num_over <= 0 or not len(bag):
+            return True
+        return num_over <= len(keys) and all(key in bag for key in islice(keys, num_over))
 
 
 def assign_roles(members: list[Member], ratio: str | None, num_workers: int) -> None:

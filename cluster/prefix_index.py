@@ -1,7 +1,6 @@
 """Which prefixes a worker has, as far as the router knows. It is a hint: being wrong costs time, never correctness."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from ..engine.kv.keys import BlockKey
@@ -9,32 +8,24 @@ from ..engine.kv.window import Window
 from .messages import Hello, Report
 
 
-class KeyBag:
+class KeyBag(dict[BlockKey, int]):
     """The keys of several prompts. A key that they share counts once, and stays until the last of them leaves."""
 
-    def __init__(self) -> None:
-        self._counts: Counter[BlockKey] = Counter()
-
-    def __len__(self) -> int:
-        return len(self._counts)
-
-    def __contains__(self, key: BlockKey) -> bool:
-        return key in self._counts
-
     def add(self, keys: Iterable[BlockKey]) -> None:
-        self._counts.update(keys)
+        for key in keys:
+            self[key] = self.get(key, 0) + 1
 
     def remove(self, keys: Iterable[BlockKey]) -> None:
         for key in keys:
-            self._counts[key] -= 1
-            if not self._counts[key]:
-                del self._counts[key]
+            self[key] -= 1
+            if not self[key]:
+                del self[key]
 
 
 class PrefixIndex:
     """What the worker has reported of its pool and its tiers, plus what it has been sent and so will soon have.
 
-    Each query tells after how many of the keys a sequence could start.
+    Each query tells after how many of the keys a sequence could start. A right `guess` at that saves the search.
     """
 
     def __init__(self, hello: Hello) -> None:
@@ -51,20 +42,26 @@ class PrefixIndex:
 
     def num_fetchable(self, keys: Sequence[BlockKey]) -> int:
         """By another worker, now."""
-        return self._hit(keys, self._pooled.__contains__)
+        return self._hit(keys, self._pooled.__contains__, 0)
 
-    def num_matching(self, keys: Sequence[BlockKey]) -> int:
-        return self._hit(keys, lambda key: key in self._pooled or key in self.expected)
+    def num_matching(self, keys: Sequence[BlockKey], guess: int = 0) -> int:
+        return self._hit(keys, self._will_have, guess)
 
-    def num_loadable(self, keys: Sequence[BlockKey]) -> int:
+    def num_loadable(self, keys: Sequence[BlockKey], guess: int = 0) -> int:
         """With the tiers' help, or 0 if they are empty."""
-        if not self._tiered:
-            return 0
-        return self._hit(keys, lambda key: key in self._tiered or key in self._pooled or key in self.expected)
+        return self._hit(keys, self._can_load, guess) if self._tiered else 0
 
-    def _hit(self, keys: Sequence[BlockKey], has: Callable[[BlockKey], bool]) -> int:
+    def _will_have(self, key: BlockKey) -> bool:
+        return key in self._pooled or key in self.expected
+
+    def _can_load(self, key: BlockKey) -> bool:
+        return key in self._tiered or key in self._pooled or key in self.expected
+
+    def _hit(self, keys: Sequence[BlockKey], has: Callable[[BlockKey], bool], guess: int) -> int:
         if self._window.slides:
             return self._window.longest_hit(keys, has)
         if not keys or not has(keys[0]):
             return 0
+        if 0 < guess <= len(keys) and has(keys[guess - 1]) and (guess == len(keys) or not has(keys[guess])):
+            return guess
         return bisect_left(keys, True, key=lambda key: not has(key))  # caches evict from the tail

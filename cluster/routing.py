@@ -6,6 +6,7 @@ queue in front of it costs more than fetching or computing it elsewhere.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..engine.cost import StepCost
@@ -45,8 +46,9 @@ def pick_route(
 
 
 def _cheapest(costs_ms: dict[Member, float]) -> tuple[float, Member]:
-    member = min(costs_ms, key=lambda member: (costs_ms[member], member.last_dispatch))
-    return costs_ms[member], member
+    least_ms = min(costs_ms.values())
+    tied = [member for member, cost_ms in costs_ms.items() if cost_ms == least_ms]
+    return least_ms, min(tied, key=attrgetter("last_dispatch"))
 
 
 class _Start(NamedTuple):
@@ -64,25 +66,37 @@ class _Quote:
         self.life, self.prices = life, prices
         anybody = next(iter(holders))
         self._block_size = anybody.info.block_size
-        self._keys = life.keys
-        self.keys_in_sight = anybody.window.in_sight(self._keys, len(life.tokens))
-        self._reusable = [] if life.request.score_prompt else self._keys[: (len(life.tokens) - 1) // self._block_size]
-        held = ((member.index.num_fetchable(self._reusable), member) for member in holders)
-        self._num_held, self._holder = max(held, key=lambda pair: pair[0])
+        keys = life.keys
+        self._num_blocks = len(keys)
+        self.keys_in_sight = anybody.window.in_sight(keys, len(life.tokens))
+        self._reusable = [] if life.request.score_prompt else keys[: (len(life.tokens) - 1) // self._block_size]
+        self._num_horizon_tokens = min(life.num_tokens_left - 1, _DECODE_HORIZON_TOKENS)
+        # Most workers have the same few blocks of a prompt. So each match is the next one's guess, and is priced once.
+        self._num_cached: dict[Member, int] = {}
+        num_cached = num_held = 0
+        holder = None
+        for member in holders:
+            num_cached = self._num_cached[member] = member.index.num_matching(self._reusable, num_cached)
+            if num_cached > num_held and (num_fetchable := member.index.num_fetchable(self._reusable)) > num_held:
+                num_held, holder = num_fetchable, member
+        self._starts: dict[int, _Start] = {}
+        for num_cached in set(self._num_cached.values()):
+            own = self._start(num_cached, num_cached, 0.0, None)
+            self._starts[num_cached] = self._better(own, num_cached, num_held, prices.block_ms, holder)
 
     def start(self, member: Member) -> _Start:
-        num_cached = member.index.num_matching(self._reusable)
-        best = self._start(num_cached, 0.0, None)
-        for num_blocks, block_ms, holder in (
-            (member.index.num_loadable(self._reusable), member.tier_block_ms, None),
-            (self._num_held, self.prices.block_ms, self._holder),
-        ):
-            if num_blocks > num_cached and holder is not member:
-                fetch_ms = min(num_blocks - num_cached, len(self.keys_in_sight)) * block_ms
-                best = min(best, self._start(num_blocks, fetch_ms, holder), key=lambda start: start.cost_ms)
-        return best
+        num_cached = self._num_cached[member]
+        num_loadable = member.index.num_loadable(self._reusable, num_cached)
+        return self._better(self._starts[num_cached], num_cached, num_loadable, member.tier_block_ms, None)
 
-    def _start(self, num_blocks: int, fetch_ms: float, holder: Member | None) -> _Start:
+    def _better(self, best: _Start, num_cached: int, num_blocks: int, block_ms: float, holder: Member | None) -> _Start:
+        """`best`, unless it is cheaper to fetch up to `num_blocks`."""
+        if num_blocks <= num_cached:
+            return best
+        return min(best, self._start(num_cached, num_blocks, block_ms, holder), key=lambda start: start.cost_ms)
+
+    def _start(self, num_cached: int, num_blocks: int, block_ms: float, holder: Member | None) -> _Start:
+        fetch_ms = min(num_blocks - num_cached, len(self.keys_in_sight)) * block_ms
         start = num_blocks * self._block_size
         return _Start(fetch_ms + self.prices.step.of_row(start, len(self.life.tokens) - start), start, holder)
 
@@ -94,11 +108,10 @@ class _Quote:
         return sum(member.prefill_ms.values()) + self.start(member).cost_ms
 
     def fetch_ms(self, member: Member) -> float:
-        num_lacking = len(self._keys) - member.index.num_matching(self._keys)
-        return min(num_lacking, len(self.keys_in_sight)) * self.prices.block_ms
+        return min(self._num_blocks - self._num_cached[member], len(self.keys_in_sight)) * self.prices.block_ms
 
     def decode_ms(self, member: Member) -> float:
-        return sum(member.decode_ms.values()) * min(self.life.num_tokens_left - 1, _DECODE_HORIZON_TOKENS)
+        return sum(member.decode_ms.values()) * self._num_horizon_tokens
 
     def spare_ms(self, member: Member) -> float:
         """What its streams leave of a step."""

@@ -51,4 +51,8 @@ def _worker(member: Member) -> dict[str, Any]:
         "max_batch": member.info.max_batch,
         "block_size": member.info.block_size,
         "blocks": {"total": member.info.num_blocks, "used": gauges.num_used_blocks, "cached": gauges.num_cached_blocks},
+        "tiers": {
+            tier.value: {"held": g.num_held, "saved": g.num_saved, "loaded": g.num_loaded, "missed": g.num_missed}
+            for tier, g in gauges.tiers.items()
+        },
     }

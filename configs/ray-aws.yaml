@@ -5,7 +5,8 @@
 #
 # The nodes cost money until `ray down`. docs/deploy.md has the rest. cluster.yaml says what is served.
 cluster_name: kvbaton
-max_workers: 2
+max_workers: 4                        # reached only if cluster.yaml asks for more, as with `workers: {min: 2, max: 4}`
+idle_timeout_minutes: 1               # kvbaton has already waited timeouts.idle_s before it empties a node
 
 provider:
   type: aws
@@ -30,7 +31,7 @@ available_node_types:
           Ebs: {VolumeSize: 200, VolumeType: gp3}
   gpu:
     min_workers: 2
-    max_workers: 2
+    max_workers: 4
     resources: {}                     # Ray fills in the instance type's
     node_config:
       <<: *machine

@@ -46,6 +46,10 @@ def _worker_metrics(workers: list[dict[str, Any]]) -> list[Metric]:
     capacity = GaugeMetricFamily("kvbaton_worker_pool_blocks", "The size of a worker's KV pool.", labels=["worker"])
     blocks = GaugeMetricFamily("kvbaton_worker_blocks", "KV blocks that hold something.", labels=["worker", "state"])
     preemptions = CounterMetricFamily("kvbaton_worker_preemptions", "Requests put back in line.", labels=["worker"])
+    held = GaugeMetricFamily("kvbaton_worker_tier_blocks", "KV blocks in a tier.", labels=["worker", "tier"])
+    moves = CounterMetricFamily(
+        "kvbaton_worker_tier_moves", "KV blocks sent to a tier or asked of it.", labels=["worker", "tier", "outcome"]
+    )
     for worker in workers:
         label = str(worker["id"])
         info.add_metric([label, *(worker[key] for key in described)], 1)
@@ -55,4 +59,8 @@ def _worker_metrics(workers: list[dict[str, Any]]) -> list[Metric]:
             requests.add_metric([label, state], worker[state])
         for state in ("used", "cached"):
             blocks.add_metric([label, state], worker["blocks"][state])
-    return [info, requests, capacity, blocks, preemptions]
+        for tier, counts in worker["tiers"].items():
+            held.add_metric([label, tier], counts["held"])
+            for outcome in ("saved", "loaded", "missed"):
+                moves.add_metric([label, tier, outcome], counts[outcome])
+    return [info, requests, capacity, blocks, preemptions, held, moves]

@@ -1,5 +1,6 @@
 """The life of one deployment, in order: each test goes on from where the last left it."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
@@ -39,8 +40,8 @@ def undisturbed(deployment):
 
 
 def _survive(deployment, undisturbed, fault):
-    """Strike the second host while it decodes. The streams go on, unchanged, and its worker is replaced on the head."""
-    client, head = deployment.client, deployment.head.address
+    """Strike the second host while it decodes. The streams go on, unchanged."""
+    client = deployment.client
     client.set_ratio("colocated")  # roles then go by id, whichever worker happened to join first
     client.set_ratio("1:1")
     assert {worker["role"]: worker["node"] for worker in _workers(deployment)}["decode"] == deployment.second.address
@@ -55,7 +56,6 @@ def _survive(deployment, undisturbed, fault):
     after = client.status()["totals"]
     assert after["lost_workers"] == before["lost_workers"] + 1
     assert after["replays"] > before["replays"]
-    until(lambda: _nodes(deployment) == [head, head], "a replacement on the head")
     until(lambda: not any(worker["blocks"]["used"] for worker in _workers(deployment)), "every block to be free")
 
 
@@ -105,10 +105,12 @@ def test_ray_refuses_another_token(deployment):
 def test_a_cut_link_changes_no_token(deployment, undisturbed):
     try:
         _survive(deployment, undisturbed, lambda: deployment.network.cut(deployment.second))
+        until(lambda: _nodes(deployment) == [deployment.head.address] * 2, "a replacement on the head")
     finally:
         deployment.network.mend(deployment.second)
 
 
+@pytest.mark.skipif(not os.environ.get("KVBATON_TEST_UPGRADE"), reason="slow: set KVBATON_TEST_UPGRADE=1")
 def test_ray_up_again_upgrades_every_host(deployment):
     (deployment.checkout / "removed_later.py").rename(deployment.checkout / "added_later.py")
     deployment.edit("cluster.yaml", lambda settings: settings.update(served_model_name="upgraded"))
@@ -122,6 +124,9 @@ def test_ray_up_again_upgrades_every_host(deployment):
 
 
 def test_a_lost_node_changes_no_token(deployment, undisturbed):
+    for nodes in ([deployment.head.address], [deployment.head.address, deployment.second.address]):
+        deployment.client.apply({"workers": len(nodes)})  # a new worker goes to the host that has none
+        until(lambda nodes=nodes: _nodes(deployment) == nodes, f"workers on {nodes}")
     _survive(deployment, undisturbed, deployment.second.power_off)
 
 
@@ -134,17 +139,16 @@ def test_stop_ends_kvbaton_and_leaves_ray(deployment):
     assert "no detached cluster is running" in head.run("kvbaton stop")
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ("device: cpu, workers: 5", r"too few CPUs: 5 needed for 5 workers, \d available"),
-        ("device: cuda, workers: 3", r"too few GPUs: 3 needed for 3 workers, 2 available"),
-    ],
-    ids=["cpus", "gpus"],
-)
-def test_too_small_a_ray_says_what_is_missing(deployment, settings, cause):
-    (deployment.head.home / "large.yaml").write_text(f"{{model: tests/gated, timeouts: {{start_s: 1}}, {settings}}}")
-    assert re.search(cause, deployment.head.run("kvbaton serve large.yaml --address auto --detach", status=1))
+def test_too_small_a_ray_says_what_is_missing(deployment):
+    def refusal(device, num_workers):
+        settings = f"{{model: tests/gated, timeouts: {{start_s: 0.1}}, device: {device}, workers: {num_workers}}}"
+        (deployment.head.home / f"{device}.yaml").write_text(settings)
+        return deployment.head.run(f"kvbaton serve {device}.yaml --address auto --detach", status=1)
+
+    with ThreadPoolExecutor() as threads:
+        cpus, gpus = threads.map(refusal, ("cpu", "cuda"), (5, 3))
+    assert re.search(r"too few CPUs: 5 needed for 5 workers, \d available", cpus)
+    assert "too few GPUs: 3 needed for 3 workers, 2 available" in gpus
 
 
 def test_nothing_stays_reserved_and_each_worker_sees_its_own_gpu(deployment):

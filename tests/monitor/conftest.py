@@ -4,6 +4,7 @@ import logging
 
 import pytest
 
+from kvbaton.cluster.balance import Load
 from kvbaton.cluster.latencies import Latencies
 from kvbaton.cluster.messages import Gauges, Hello
 from kvbaton.cluster.router import Router
@@ -12,7 +13,9 @@ from kvbaton.engine.cost import StepCost
 from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.step import RunnerInfo
 from kvbaton.monitor import add_monitoring
+from kvbaton.transfer.ledger import TierGauges
 from kvbaton.transfer.link import Endpoint
+from kvbaton.transfer.tier import Tier
 from tests.checkpoints import tiny_checkpoint
 from tests.server.harness import ScriptedService, Served
 
@@ -28,7 +31,10 @@ class WatchedService(ScriptedService):
         self.router = router
 
     def pretend_traffic(self):
-        self.router.members[0].gauges = Gauges(3, 7, num_used_blocks=250, num_cached_blocks=500, num_preemptions=2)
+        tiers = {Tier.DISK: TierGauges(num_held=40, num_saved=50, num_loaded=9, num_missed=1)}
+        self.router.members[0].gauges = Gauges(3, 7, 250, 500, num_preemptions=2, tiers=tiers)
+        self.router.balancer.load = Load(prefill=2.5, decode=0.4)
+        self.router.balancer.last_change = "ratio 2:2 -> 1:3, as it rained"
         totals = self.router.totals
         totals.requests, totals.prompt_tokens, totals.cached_tokens, totals.blocks_moved = 12, 4000, 1000, 90
         for elapsed_ms in (20, 40, 150):
@@ -38,7 +44,7 @@ class WatchedService(ScriptedService):
         return describe(self.router, self.latencies, 0)
 
     def apply(self, changes):
-        super().apply(changes)
+        self.config = self.config.changed(changes)
         self.router.reconfigure(self.config)
 
 

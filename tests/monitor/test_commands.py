@@ -17,8 +17,16 @@ def test_status(served, capsys):
     assert "ratio 1:3, 4 of 4 workers" in text
     assert "0 prefill 127.0.0.1 100 cpu 3 7 1000 250 500" in text
     assert "first token none" in text and "p99 150.0 ms" in text and "cache hits 25%" in text
+    assert "prompts need 2.5 workers and streams 0.4 last change ratio 2:2 -> 1:3, as it rained" in text
     assert main(["status", "--json", "--url", served.url]) == 0
     assert json.loads(capsys.readouterr().out) == served.service.status()
+
+
+def test_apply_sets_an_automatic_ratio_and_a_range_of_workers(served, capsys, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(f"model: {served.model}\nratio: auto\nworkers: {{min: 2, max: 6}}")
+    served.service.reset(model=served.model)
+    assert main(["apply", str(path), "--url", served.url]) == main(["status", "--url", served.url]) == 0
+    assert "ratio auto, 4 of 4 workers (2 to 6)" in capsys.readouterr().out
 
 
 def test_the_key_comes_from_the_environment(served, capsys, monkeypatch):

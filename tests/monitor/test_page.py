@@ -77,6 +77,10 @@ def test_a_chosen_ratio_survives_polls_and_is_applied(served, page):
     expect(page.locator("#workers .prefill")).to_have_count(3)
     choose(page, "colocated")
     expect(page.locator("#workers .colocated")).to_have_count(4)
+    choose(page, "auto")
+    expect(page.locator("#workers .prefill")).to_have_count(2)
+    expect(page.get_by_label("Ratio")).to_have_value("auto")
+    expect(page.locator("#balance")).to_contain_text("streams 0.4 · last change: ratio 2:2 -> 1:3")
 
 
 def test_it_is_empty_until_given_the_key_and_asks_for_the_admin_key_when_needed(served, page):

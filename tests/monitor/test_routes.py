@@ -20,6 +20,9 @@ def test_metrics_follow_the_status(served):
     assert metrics["kvbaton_worker_blocks", "used", "0"] == 250
     assert metrics["kvbaton_worker_preemptions_total", "0"] == 2
     assert metrics["kvbaton_worker_info", "cpu", "127.0.0.1", "prefill", "0"] == 1
+    assert metrics["kvbaton_worker_tier_blocks", "disk", "0"] == 40
+    assert metrics["kvbaton_worker_tier_moves_total", "loaded", "disk", "0"] == 9
+    assert metrics["kvbaton_load_workers", "prefill"] == 2.5
     buckets = [metrics["kvbaton_token_gap_seconds_bucket", bound] for bound in ("0.01", "0.02", "0.1", "+Inf")]
     assert buckets == [0, 1, 2, 3]
     assert metrics["kvbaton_token_gap_seconds_sum",] == pytest.approx(0.21)

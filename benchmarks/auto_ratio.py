@@ -1,0 +1,102 @@
+"""`ratio: auto` against the best fixed ratio, on traces played one after the other in the simulator.
+
+Goodput is the highest rate at which 90% of all requests meet both limits. Rates are tried on a ladder with rungs 5%
+apart, by speeding all of the traces up alike.
+"""
+
+import argparse
+from bisect import bisect_left
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from kvbaton.cluster.router import Router
+from kvbaton.engine.config import Config
+from kvbaton.planner.gpus import GPUS, estimate
+from kvbaton.planner.models import PRESETS
+from kvbaton.planner.outcomes import GOOD_SHARE
+from kvbaton.planner.simulator import simulate
+from kvbaton.planner.traces import read_trace
+from kvbaton.planner.workload import Workload
+
+RUNG = 1.05
+
+
+class TellingRouter(Router):
+    def tick(self, now_ms: float) -> None:
+        super().tick(now_ms)
+        while self.balancer.notes:
+            self.notes.append(self.balancer.notes.pop(0))
+
+
+def joined(paths: list[Path], minutes: float) -> tuple[Workload, list[int]]:
+    """The traffic, and after how many requests each trace ends."""
+    arrivals, ends = [], []
+    for path in paths:
+        start_s = arrivals[-1].at_s if arrivals else 0.0
+        trace = read_trace(path.read_text()).arrivals
+        arrivals += [replace(a, at_s=start_s + a.at_s) for a in trace if a.at_s < 60 * minutes]
+        ends.append(len(arrivals))
+    return Workload(tuple(arrivals)), ends
+
+
+def good_share(options: argparse.Namespace, ratio: str, rate: float) -> float:
+    """To save time, it is only an upper bound where the first trace alone has too many misses."""
+    settings = {"workers": options.workers, "ratio": ratio, "local_prefill": options.local_prefill}
+    config = Config.parse({"model": options.model, "kv": {"block_size": options.block_size}} | settings)
+    machine = estimate(PRESETS[options.model], config, GPUS[options.gpu])
+    workload, ends = joined(options.traces, options.minutes)
+    for end in ends:
+        run = simulate(config, machine, workload.at_rate(rate).first(end), TellingRouter)
+        if (share := 1 - sum(not outcome.meets(config.slo) for outcome in run.outcomes) / ends[-1]) < GOOD_SHARE:
+            break
+    changes = "".join(f"\n    {at_s:6.1f} s  {note}" for at_s, note in run.notes) if share >= GOOD_SHARE else ""
+    bound = "at most " * (end < ends[-1])
+    print(f"  {ratio:>9} at {rate:5.1f} requests/s: {bound}{share:.1%} good{changes}", flush=True)
+    return share
+
+
+def compare(options: argparse.Namespace) -> None:
+    rates = [options.rates[0]]
+    while rates[-1] < options.rates[1]:
+        rates.append(rates[-1] * RUNG)
+    share = cache(lambda ratio, rung: good_share(options, ratio, rates[rung]))
+
+    def first_missed(ratio: str, lowest: int = 0) -> int:
+        rung = bisect_left(range(len(rates)), True, lo=lowest, key=lambda rung: share(ratio, rung) < GOOD_SHARE)
+        if not 0 < rung < len(rates):
+            raise SystemExit(f"the goodput of {ratio} is outside --rates")
+        return rung
+
+    def split(num_prefill: int) -> str:
+        return f"{num_prefill}:{options.workers - num_prefill}"
+
+    # Goodput has one peak over the splits. Climb to it: a neighbour is better if it does better on the rung missed.
+    best = options.workers * 2 // 3
+    missed = first_missed(split(best))
+    for step in (1, -1):
+        while 0 < best + step < options.workers and share(split(best + step), missed) > share(split(best), missed):
+            best += step
+            if share(split(best), missed) >= GOOD_SHARE:
+                missed = first_missed(split(best), missed + 1)
+    found = {split(best): missed} | {ratio: first_missed(ratio) for ratio in options.against}
+    for ratio, rung in found.items():
+        print(f"{ratio:>11}: goodput {rates[rung - 1]:.1f} requests/s, {RUNG ** (rung - missed):.2f}x the best split")
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="+", type=Path, help="Azure's code trace, then its conversation trace")
+    parser.add_argument("--minutes", type=float, default=10, help="how much of each, from its start")
+    parser.add_argument("--rates", type=float, nargs=2, default=(24, 47), help="the least and most requests/s to try")
+    parser.add_argument("--against", nargs="+", default=["auto", "colocated"], help="what to hold the best split to")
+    parser.add_argument("--local-prefill", choices=["auto", "never"], default="auto")
+    parser.add_argument("--workers", type=int, default=16)
+    parser.add_argument("--block-size", type=int, default=256, help="large ones are quicker to simulate")
+    parser.add_argument("--model", choices=PRESETS, default="llama-3-8b")
+    parser.add_argument("--gpu", choices=GPUS, default="l40s")
+    return parser.parse_args(arguments)
+
+
+if __name__ == "__main__":
+    compare(parse())

@@ -1,0 +1,245 @@
+"""The router: its cache hits and balance on Mooncake's trace, the time of one decision, and its ceiling in tokens/s."""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import socket
+import statistics
+import time
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+import uvloop
+
+from kvbaton.cluster import router as router_module
+from kvbaton.cluster import wire
+from kvbaton.cluster.dispatcher import Dispatcher
+from kvbaton.cluster.life import Route
+from kvbaton.cluster.members import Role
+from kvbaton.cluster.router import Router
+from kvbaton.cluster.routing import pick_route
+from kvbaton.cluster.worker import Worker
+from kvbaton.engine.config import Config
+from kvbaton.engine.cost import StepCost
+from kvbaton.engine.step import RowResult, RunnerInfo
+from kvbaton.planner.gpus import GPUS, estimate
+from kvbaton.planner.models import PRESETS
+from kvbaton.planner.simulator import Machine, simulate
+from kvbaton.planner.traces import read_trace
+from kvbaton.transfer.link import Endpoint
+
+MODEL, GPU = "llama-3-8b", "h100"
+
+
+def machine_for(config: Config) -> Machine:
+    return estimate(PRESETS[MODEL], config, GPUS[GPU])
+
+
+# Hits and balance.
+
+
+def round_robin():
+    turns = count()
+
+    def pick(life, members, *_):
+        turn = next(turns)
+        roles = ([member for member in members if member.role is not other] for other in (Role.DECODE, Role.PREFILL))
+        return Route(*(able[turn % len(able)] for able in roles), 0)
+
+    return pick
+
+
+def shrunk(machine: Machine, factor: int) -> Machine:
+    """One token stands for `factor` tokens, and one step for as many steps. Blocks and the time taken stay the same."""
+    cost = StepCost(*(ms * factor**power for ms, power in zip(machine.cost, (1, 1, 1, 2, 2), strict=True)))
+    info = msgspec.structs.replace(machine.info, block_size=machine.info.block_size // factor)
+    return replace(machine, info=info, cost=cost)
+
+
+def hits(options: argparse.Namespace) -> None:
+    trace = read_trace(options.trace.read_text())
+    references = [segment for arrival in trace.arrivals for segment in arrival.segments]
+    possible = 1 - len(set(references)) / len(references)
+    slo, kv = {"gap_ms": 100 * options.shrink}, {"block_size": int(trace.segment_tokens)}
+    config = Config.parse({"model": MODEL, "workers": 8, "ratio": options.ratio, "slo": slo, "kv": kv})
+    real = shrunk(machine_for(config), options.shrink)
+    machines = {"real": real, "endless": replace(real, info=msgspec.structs.replace(real.info, num_blocks=200_000))}
+    print(f"{len(trace.arrivals):,} requests; {possible:.2%} of {len(references):,} blocks could hit")
+    for pools in options.pools:
+        for name in options.routers:
+            with mock.patch.object(router_module, "pick_route", pick_route if name == "kvbaton" else round_robin()):
+                run = simulate(config, machines[pools], trace.scaled(1 / options.shrink))
+            share = run.totals.cached_tokens / real.info.block_size / len(references)
+            busy = [load.busy_ms for load in run.loads]
+            waits_ms = [outcome.waits_ms[0] for outcome in run.outcomes if not outcome.error]
+            print(
+                f"{name}, {pools} pools ({machines[pools].info.num_blocks:,} blocks): {share:.2%} hits, "
+                f"{share / possible:.1%} of those possible; "
+                f"load up to {max(busy) / statistics.mean(busy):.2f}x the mean; "
+                f"first token {statistics.mean(waits_ms):.0f} ms on average; "
+                f"{len(run.outcomes) - len(waits_ms)} failed",
+                flush=True,
+            )
+
+
+# One decision.
+
+
+def decision(options: argparse.Namespace) -> None:
+    picks_ms, wholes_ms, num_open = [], [], []
+
+    def timed_pick(life, *arguments):
+        began_s = time.thread_time()
+        assert life.keys  # hashed now, and kept
+        hashed_s = time.thread_time()
+        route = pick_route(life, *arguments)
+        picks_ms.append(1000 * (time.thread_time() - hashed_s))
+        wholes_ms[-1] -= 1000 * (hashed_s - began_s)
+        return route
+
+    class TimedRouter(Router):
+        def submit(self, requests, now_ms):
+            num_open.append(len(self._lives))
+            wholes_ms.append(-1000 * time.thread_time())
+            lives = super().submit(requests, now_ms)
+            self.dispatch(now_ms)
+            wholes_ms[-1] += 1000 * time.thread_time()
+            return lives
+
+    config = Config.parse({"model": MODEL, "workers": options.workers, "ratio": options.ratio})
+    trace = read_trace(options.trace.read_text())
+    workload = trace.first(options.requests).at_rate(trace.rate * options.workers / 8)
+    with mock.patch.object(router_module, "pick_route", timed_pick):
+        simulate(config, machine_for(config), workload, TimedRouter)
+    print(f"{options.workers} workers, ratio {options.ratio}, up to {max(num_open)} requests open; hashing aside:")
+    for name, times_ms in (("choosing the route", picks_ms), ("from submit to the worker's command", wholes_ms)):
+        cuts = statistics.quantiles(times_ms, n=100)
+        print(f"  {name}: mean {statistics.mean(times_ms):.2f} ms, p50 {cuts[49]:.2f}, p99 {cuts[98]:.2f}")
+
+
+# The ceiling. The head is real, and has this process to itself; workers and users are in another.
+
+SECRET, NUM_WORKERS, STEP_S = b"benchmark", 8, 0.05
+
+
+class FixedCost:
+    cost = StepCost(1000 * STEP_S, 1e-3, 1e-3, 1e-6, 1e-9)
+
+    def observe(self, plan, elapsed_ms):
+        pass
+
+
+async def work(worker_id: int, port: int) -> None:
+    """A real worker whose steps only sleep."""
+    worker = Worker(worker_id, RunnerInfo("none", b"", 20_000, 32, max_batch=256, chunk_tokens=8192), FixedCost())
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(SECRET + wire.frame(worker.hello(0, Endpoint(str(worker_id), "", None, b"", ("", 0)))))
+
+    async def listen():
+        frames = wire.Frames()
+        while data := await reader.read(1 << 16):
+            for body in frames.feed(data):
+                for command in wire.decode_commands(body):
+                    worker.handle(command)
+
+    listening, tokens = asyncio.create_task(listen()), count()
+    while not listening.done():
+        plan = worker.plan()
+        await asyncio.sleep(STEP_S)
+        if plan:
+            results = [RowResult(1000 + next(tokens) % 20_000) if row.draw else RowResult() for row in plan.rows]
+            worker.absorb(results, 1000 * STEP_S)
+        if report := worker.report():
+            writer.write(wire.frame(report))
+
+
+async def ask(port: int, fields: dict, number: int) -> None:
+    await asyncio.sleep(1 + number / 100)
+    for turn in count():
+        body = json.dumps(fields | {"prompt": f"{number}, {turn}:" + " word" * 1000}).encode()
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        head = "POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\nConnection: close"
+        writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        assert (answer := await reader.read()).startswith(b"HTTP/1.1 200"), answer
+        writer.close()
+
+
+def drive(router_port: int, http_port: int, fields: dict, num_users: int) -> None:
+    async def both():
+        workers = (work(worker_id, router_port) for worker_id in range(NUM_WORKERS))
+        await asyncio.gather(*workers, *(ask(http_port, fields, number) for number in range(num_users)))
+
+    uvloop.run(both())
+
+
+async def head(options: argparse.Namespace, stream: bool) -> None:
+    import gc
+
+    import uvicorn
+
+    from kvbaton.engine.model.checkpoint import open_checkpoint
+    from kvbaton.server.app import create_app
+
+    checkpoint, tokenizer = open_checkpoint(options.model, None)
+    config = Config.parse({"model": options.model, "workers": NUM_WORKERS, "ratio": "colocated"})
+    dispatcher = Dispatcher(config, checkpoint.spec.max_positions, epoch=0)
+    app = create_app(dispatcher, checkpoint, tokenizer)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", access_log=False, timeout_graceful_shutdown=1))
+    listeners = [socket.create_server(("127.0.0.1", 0), backlog=4096) for _ in range(2)]
+    routing, serving = map(asyncio.create_task, (dispatcher.run(listeners[0], SECRET), server.serve(listeners[1:])))
+    gc.freeze()
+    fields = {"model": options.model, "max_tokens": 200, "ignore_eos": True, "stream": stream}
+    arguments = (*(listener.getsockname()[1] for listener in listeners), fields, options.users)
+    others = multiprocessing.get_context("spawn").Process(target=drive, args=arguments, daemon=True)
+    others.start()
+    while others.is_alive() and dispatcher.status()["totals"]["requests"] < options.users:
+        await asyncio.sleep(0.5)
+    samples = []
+    for wait_s in (0, 200 * STEP_S):  # as long as one answer takes
+        await asyncio.sleep(wait_s)
+        samples.append((dispatcher.status()["totals"]["output_tokens"], time.process_time(), time.perf_counter()))
+    assert others.is_alive()
+    others.kill()
+    num_tokens, cpu_s, wall_s = (after - before for before, after in zip(*samples, strict=True))
+    print(
+        f"{options.users} users, {'streamed' if stream else 'not streamed'}: {num_tokens / wall_s:,.0f} tokens/s take "
+        f"{cpu_s / wall_s:.0%} of a core, so a whole one carries {num_tokens / cpu_s:,.0f}"
+    )
+    server.should_exit = True
+    await serving
+    routing.cancel()
+
+
+def ceiling(options: argparse.Namespace) -> None:
+    for stream in (True, False):
+        uvloop.run(head(options, stream))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = parser.add_subparsers(required=True)
+    hit, decide, top = (parts.add_parser(part.__name__) for part in (hits, decision, ceiling))
+    for part, run, ratio in ((hit, hits, "colocated"), (decide, decision, "1:1")):
+        part.add_argument("trace", type=Path, help="Mooncake's conversation trace")
+        part.add_argument("--ratio", default=ratio)
+        part.set_defaults(run=run)
+    hit.add_argument("--pools", nargs="+", choices=["endless", "real"], default=["endless", "real"])
+    hit.add_argument("--routers", nargs="+", choices=["kvbaton", "round-robin"], default=["kvbaton", "round-robin"])
+    hit.add_argument(
+        "--shrink", type=int, choices=[1, 2, 4, 8], default=8, help="tokens that one stands for, for speed"
+    )
+    decide.add_argument("--workers", type=int, default=256)
+    decide.add_argument("--requests", type=int, default=1000)
+    top.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
+    top.add_argument("--users", type=int, default=512)
+    top.set_defaults(run=ceiling)
+    options = parser.parse_args()
+    options.run(options)
+
+
+if __name__ == "__main__":
+    main()

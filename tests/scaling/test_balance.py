@@ -1,0 +1,76 @@
+"""The balancer in the real router, on the virtual clock."""
+
+import random
+
+import pytest
+
+from tests.simulation.world import World
+
+INFO = {"num_blocks": 40, "block_size": 64, "max_batch": 8, "chunk_tokens": 64}
+PROMPTS, STREAMS = (200, 2), (4, 40)  # tokens in and out
+
+
+class Elastic(World):
+    """Its supervisor keeps as many workers as the balancer wants."""
+
+    def _tick(self):
+        self.config = self.config.model_copy(update={"workers": self.router.balancer.num_workers})
+        super()._tick()
+
+
+def world_of(**settings):
+    return Elastic(info=INFO, **{"ratio": "auto", "slo": {"ttft_ms": 1000}} | settings)
+
+
+def offer(world, shape, rate, seconds):
+    draw, end_ms = random.Random(len(world.calls)), world.now_ms + 1000 * seconds
+    while world.now_ms < end_ms:
+        world.submit([draw.randrange(50) for _ in range(shape[0])], shape[1])
+        world.run_for(1000 * draw.expovariate(rate))
+
+
+def num_prefill(world):
+    return sum(member.role == "prefill" for member in world.router.members.values())
+
+
+def test_roles_follow_a_shift_both_ways_and_then_hold():
+    world = world_of(workers=6)
+    notes = world.router.balancer.notes
+    for shape, rate, expected in ((PROMPTS, 9, [5]), (STREAMS, 20, [1, 2]), (PROMPTS, 9, [5])):
+        offer(world, shape, rate, seconds=8)
+        settled = list(notes)
+        offer(world, shape, rate, seconds=6)
+        assert num_prefill(world) in expected
+        assert notes == settled
+    assert notes[0].startswith("ratio 3:3 -> ") and all(", as " in note for note in notes)
+    world.drain()
+
+
+@pytest.mark.parametrize(("ratio", "rate"), [("auto", 1), ("3:3", 12)])
+def test_light_traffic_or_a_written_ratio_changes_nothing(ratio, rate):
+    world = world_of(workers=6, ratio=ratio)
+    offer(world, PROMPTS, rate, seconds=5)
+    assert (num_prefill(world), world.router.balancer.notes) == (3, [])
+
+
+@pytest.mark.parametrize(("ratio", "expected"), [("5:1", 5), ("colocated", 3)])
+def test_auto_goes_on_from_the_ratio_in_force(ratio, expected):
+    world = world_of(workers=6, ratio=ratio)
+    world.apply(ratio="auto")
+    assert num_prefill(world) == expected
+
+
+@pytest.mark.parametrize("ratio", ["auto", "colocated"])
+def test_the_cluster_grows_on_a_lasting_shortage_and_shrinks_once_workers_have_been_spare(ratio):
+    world = world_of(ratio=ratio, workers={"min": 2, "max": 5}, timeouts={"idle_s": 10})
+    offer(world, PROMPTS, 10, seconds=0.5)
+    world.run_for(6000)
+    assert not world.router.balancer.notes
+    offer(world, PROMPTS, 14, seconds=12)
+    assert len(world.router.members) == 5
+    world.run_until(lambda: world.router.idle)
+    offer(world, STREAMS, 2, seconds=3)
+    assert len(world.router.members) > 2
+    offer(world, STREAMS, 2, seconds=25)
+    assert len(world.router.members) == 2
+    world.drain()
