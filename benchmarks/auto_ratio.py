@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from kvbaton.cluster.router import Router
 from kvbaton.engine.config import Config
 from kvbaton.planner.gpus import GPUS, estimate
 from kvbaton.planner.models import PRESETS
@@ -20,13 +19,6 @@ from kvbaton.planner.traces import read_trace
 from kvbaton.planner.workload import Workload
 
 RUNG = 1.05
-
-
-class TellingRouter(Router):
-    def tick(self, now_ms: float) -> None:
-        super().tick(now_ms)
-        while self.balancer.notes:
-            self.notes.append(self.balancer.notes.pop(0))
 
 
 def joined(paths: list[Path], minutes: float) -> tuple[Workload, list[int]]:
@@ -47,7 +39,7 @@ def good_share(options: argparse.Namespace, ratio: str, rate: float) -> float:
     machine = estimate(PRESETS[options.model], config, GPUS[options.gpu])
     workload, ends = joined(options.traces, options.minutes)
     for end in ends:
-        run = simulate(config, machine, workload.at_rate(rate).first(end), TellingRouter)
+        run = simulate(config, machine, workload.at_rate(rate).first(end))
         if (share := 1 - sum(not outcome.meets(config.slo) for outcome in run.outcomes) / ends[-1]) < GOOD_SHARE:
             break
     changes = "".join(f"\n    {at_s:6.1f} s  {note}" for at_s, note in run.notes) if share >= GOOD_SHARE else ""

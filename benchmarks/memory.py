@@ -48,7 +48,9 @@ def watch(client: Client, work: Sequence[Future[Any]]) -> None:
 def account(client: Client, before: dict[str, int]) -> None:
     totals = {name: count - before[name] for name, count in client.status()["totals"].items()}
     num_computed = totals["prompt_tokens"] - totals["cached_tokens"]
-    print(f"  {num_computed} of {totals['prompt_tokens']} prompt tokens computed, {totals['blocks_moved']} blocks moved")
+    print(
+        f"  {num_computed} of {totals['prompt_tokens']} prompt tokens computed, {totals['blocks_moved']} blocks moved"
+    )
 
 
 def sharing(client: Client) -> None:

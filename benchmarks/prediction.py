@@ -57,7 +57,9 @@ def table(predicted, measured):
         for title, read in FIGURES.items():
             ours = [read(predicted[name, ratio]) for ratio in RATIOS]
             real = [median(map(read, measured[name, ratio])) for ratio in RATIOS]
-            cells = [cell for a, b in zip(ours, real, strict=True) for cell in (figure(a), figure(b), f"{a / b - 1:+.0%}")]
+            cells = [
+                cell for a, b in zip(ours, real, strict=True) for cell in (figure(a), figure(b), f"{a / b - 1:+.0%}")
+            ]
             rows.append([name, title, *cells, *(f"{split / together:.2f}" for split, together in (ours, real))])
     return align(rows)
 

@@ -27,8 +27,9 @@ from kvbaton.engine.config import Config
 from kvbaton.engine.cost import StepCost
 from kvbaton.engine.step import RowResult, RunnerInfo
 from kvbaton.planner.gpus import GPUS, estimate
+from kvbaton.planner.machine import Machine
 from kvbaton.planner.models import PRESETS
-from kvbaton.planner.simulator import Machine, simulate
+from kvbaton.planner.simulator import simulate
 from kvbaton.planner.traces import read_trace
 from kvbaton.transfer.link import Endpoint
 

@@ -44,9 +44,9 @@ def _now_ms() -> float:
 
 
 class _Stream:
-    def __init__(self, trace: Trace, background: bool, close: Callable[[], None]) -> None:
-        self.trace, self.background, self.close = trace, background, close
-        self.started = False
+    def __init__(self, trace: Trace, request: Request, close: Callable[[], None]) -> None:
+        self.trace, self.background, self.close = trace, request.background, close
+        self.started = request.continues_fork
         self.last_ms = _now_ms()
         self._updates: list[Update] = []
         self._arrived = asyncio.Event()
@@ -76,6 +76,7 @@ class Dispatcher:
         self._balancer.num_workers = max(self._balancer.num_workers, num_workers)
         self._num_awaited = self._balancer.num_workers if epoch == 0 else 1  # before the first request is taken
         self._draining = False
+        self._served_ms = 0.0  # when an interactive request last got a token
         self._streams: dict[RequestId, _Stream] = {}
         self._connections: dict[WorkerId, asyncio.Transport] = {}
         self._roster_changed = asyncio.Event()
@@ -93,11 +94,11 @@ class Dispatcher:
         return self._router.max_model_len
 
     def open(self, requests: Sequence[Request]) -> list[Stream]:
-        if self._num_awaited or self._draining:
+        if self._num_awaited or (self._draining and not all(request.continues_fork for request in requests)):
             raise UnavailableError(f"the cluster is {'stopping' if self._draining else 'starting'}")
         streams: list[Stream] = []
         for life in self._router.submit(requests, _now_ms()):
-            self._streams[life.id] = _Stream(life.trace, life.request.background, partial(self._close, life.id))
+            self._streams[life.id] = _Stream(life.trace, life.request, partial(self._close, life.id))
             streams.append(self._streams[life.id])
         self._flush()
         return streams
@@ -137,8 +138,10 @@ class Dispatcher:
         """Refuse new requests, and give interactive ones until `timeouts.drain_s` to finish. Jobs resume later."""
         self._draining = True
         deadline = time.monotonic() + self.config.timeouts.drain_s
-        while time.monotonic() < deadline and not all(stream.background for stream in self._streams.values()):
+        while time.monotonic() < deadline:
             await asyncio.sleep(0.05)
+            if all(stream.background for stream in self._streams.values()) and _now_ms() > self._served_ms + 50:
+                return  # the wait is for a beam search, which has no stream between its steps
 
     def join(self, hello: Hello, transport: asyncio.Transport) -> bool:
         if hello.worker_id in self._connections:  # it gave up a connection that still looks open from here
@@ -177,7 +180,7 @@ class Dispatcher:
             if not stream.background:
                 latency = self.latencies.gap if stream.started else self.latencies.first_token
                 latency.observe(now_ms - stream.last_ms, now_ms)
-                stream.started, stream.last_ms = True, now_ms
+                stream.started, stream.last_ms, self._served_ms = True, now_ms, now_ms
         if len(self._connections) > len(router.members):
             for worker_id in self._connections.keys() - router.members.keys():
                 self._connections.pop(worker_id).abort()

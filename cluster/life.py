@@ -93,11 +93,6 @@ class Life:
         return self._chain.whole(self.tokens)
 
     @property
-    def continues_fork(self) -> bool:
-        """Whether it is a later step of a beam search, and so decoding in all but name."""
-        return self.request.forks and bool(self.request.output)
-
-    @property
     def num_tokens_left(self) -> int:
         return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 

@@ -101,12 +101,12 @@ class Router:
             if request.forks:
                 life.family = families[request.prompt, request.cache_salt]
                 life.family.append(life)
-            prefill_ms = 0.0 if life.continues_fork else self._prices.step.of_row(0, len(life.tokens))
+            prefill_ms = 0.0 if request.continues_fork else self._prices.step.of_row(0, len(life.tokens))
             life.priority = Priority(request.background, now_ms + (0 if request.background else _PATIENCE * prefill_ms))
             self._lives[life.id] = life
             self._enqueue(life)
             lives.append(life)
-        self.totals.requests += sum(not life.continues_fork for life in lives)
+        self.totals.requests += sum(not request.continues_fork for request in requests)
         return lives
 
     def cancel(self, request_id: RequestId) -> None:
@@ -126,9 +126,9 @@ class Router:
                 cause = "; the KV pool holds no more, so raise kv.memory" if limit < self._max_positions else ""
                 asked = f"{len(request.prompt)} prompt tokens and {request.max_tokens} output tokens"
                 raise RequestError(f"{asked} exceed the limit of {limit} tokens{cause}")
-        if not (new := [len(r.prompt) for r in requests if not (r.background or (r.forks and r.output))]):
+        if not (new := [len(r.prompt) for r in requests if not (r.background or r.continues_fork)]):
             return
-        lives = (life for life in self._lives.values() if not (life.request.background or life.continues_fork))
+        lives = (life for life in self._lives.values() if not (life.request.background or life.request.continues_fork))
         waiting = [len(life.tokens) for life in lives if not life.attempt or life.attempt.stage is not Stage.DECODE]
         limits = self.config.limits
         for name, most, num_new, num_waiting in (

@@ -30,7 +30,7 @@ def pick_route(
     quote = _Quote(life, holders, prices)
     decoders = [member for member in members if member.role is not Role.PREFILL] or list(members)
     prefillers = [life.leaver] if life.leaver else [member for member in members if member.role is Role.PREFILL]
-    if not prefillers or prefillers == decoders or life.continues_fork:
+    if not prefillers or prefillers == decoders or life.request.continues_fork:
         return quote.alone(decoders)[1]
 
     options = []

@@ -12,6 +12,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from . import defaults
 from .backends.base import Backend
 from .backends.cuda import card
 from .backends.cuda.attention import choose
@@ -34,11 +35,7 @@ if TYPE_CHECKING:  # it needs Triton
 
 __all__ = ["load_runner", "vector_paths"]
 
-_BLOCK_SIZE = 32
 _MAX_NATIVE_HEAD_DIM = 256
-_MAX_BATCH = {"cpu": 64, "cuda": 256}
-_CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
-_CPU_MEMORY_SHARE = 0.125  # of the machine's memory, for the pools of all its workers
 _FALLBACK = "running on the slow reference backend, whose tokens may vary with batching"
 
 
@@ -82,7 +79,9 @@ def _load(
         )
     rank, num_ranks = (placement.group.rank, placement.group.size) if placement.group else (0, 1)
     spec = checkpoint.spec.shard(num_ranks).narrowed(config.kv.window, config.kv.sink_tokens)
-    layout = KvLayout(spec, _dtype(spec, config, placement), config.kv.block_size or _BLOCK_SIZE, config.kv.dtype)
+    layout = KvLayout(
+        spec, _dtype(spec, config, placement), config.kv.block_size or defaults.BLOCK_SIZE, config.kv.dtype
+    )
     on_gpu = placement.device == "cuda"
     if on_gpu:
         layout, backend, notices = _gpu_backend(layout, config, placement)
@@ -105,8 +104,8 @@ def _load(
         fingerprint=hashlib.sha256(json.dumps(identity).encode()).digest(),
         num_blocks=0,
         block_size=layout.block_size,
-        max_batch=config.max_batch or _MAX_BATCH[placement.device],
-        chunk_tokens=config.chunk_tokens or _CHUNK_TOKENS[placement.device],
+        max_batch=config.max_batch or defaults.MAX_BATCH[placement.device],
+        chunk_tokens=config.chunk_tokens or defaults.CHUNK_TOKENS[placement.device],
         depth=2 if has_gpu_kernels and num_ranks == 1 else 1,  # other ranks would lack the tokens still being drawn
         window=spec.window,
         sink_tokens=spec.sink_tokens,
@@ -123,7 +122,7 @@ def _load(
         share = config.kv.gpu_memory_utilization * placement.memory_share
         spare = card.spare_bytes(partial(_run_largest_step, trial), share)
     else:
-        spare = _cpu_pool_bytes(layout, placement, info.max_batch)
+        spare = defaults.cpu_pool_bytes(layout, psutil.virtual_memory().total * placement.memory_share, info.max_batch)
     num_bytes = config.kv.memory or _least_of_ranks(spare, placement)
     if on_gpu and num_bytes <= 0:
         raise torch.OutOfMemoryError(
@@ -156,7 +155,7 @@ def _gpu_backend(
         return layout, ReferenceBackend(layout, card.DEVICE, placement.group), (f"{_FALLBACK}: {notices[0]}",)
     from .backends.cuda.backend import CudaBackend
 
-    layout = dataclasses.replace(layout, block_size=config.kv.block_size or attention.block_size or _BLOCK_SIZE)
+    layout = dataclasses.replace(layout, block_size=config.kv.block_size or attention.block_size or defaults.BLOCK_SIZE)
     return layout, CudaBackend(layout, attention, placement.group), notices
 
 
@@ -184,11 +183,6 @@ def _cpu_backend(
         return CpuBackend(layout, path, placement.num_threads, placement.group), notices
     torch.set_num_threads(placement.num_threads)
     return ReferenceBackend(layout, "cpu", placement.group), (f"{_FALLBACK}: {reason}",)
-
-
-def _cpu_pool_bytes(layout: KvLayout, placement: Placement, max_batch: int) -> int:
-    share = psutil.virtual_memory().total * _CPU_MEMORY_SHARE * placement.memory_share
-    return min(int(share), max_batch * layout.blocks_for(layout.spec.max_positions) * layout.block_bytes)
 
 
 def _least_of_ranks(num_bytes: int, placement: Placement) -> int:

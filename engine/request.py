@@ -41,6 +41,11 @@ class Request(Struct, frozen=True, omit_defaults=True):
     # Those submitted together run on one worker, and share even the partial last block, by copying it.
     forks: bool = False
 
+    @property
+    def continues_fork(self) -> bool:
+        """Whether it is a later step of a beam search, and so decoding in all but name."""
+        return self.forks and bool(self.output)
+
 
 class Logprobs(Struct, frozen=True, array_like=True):
     """One position's finite log-probabilities, from the model's raw distribution."""

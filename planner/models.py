@@ -35,14 +35,10 @@ def find_spec(model: str, revision: str | None = None) -> ModelSpec:
     """`model` is a preset, a folder or a hub id."""
     if not Path(model).expanduser().is_dir() and "/" not in model:  # a hub id has its owner's name in front
         return find_preset(model)
-    from transformers import AutoConfig  # seconds, which a preset need not wait
-
-    from ..engine.model import checkpoint
+    from ..engine.model.checkpoint import read_shape  # it takes seconds, which a preset need not wait
     from ..engine.model.files import ModelFiles
 
-    path = ModelFiles.resolve(model, revision).require("config.json")
-    family = checkpoint._family(model, checkpoint._read_json(path))
-    return checkpoint._spec(model, AutoConfig.from_pretrained(path.parent), family)
+    return read_shape(model, ModelFiles.resolve(model, revision))[1]
 
 
 def num_layer_weights(spec: ModelSpec) -> int:

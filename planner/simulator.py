@@ -228,8 +228,9 @@ class _World:
                 index, sent_ms, life = self._open.pop(request_id)
                 self._finish(index, sent_ms, life.tokens[len(life.request.prompt) :], update.error)
                 self.at(self.now_ms, self._send)
-        while router.notes:
-            self._notes.append((self.now_ms / 1000, router.notes.pop(0)))
+        for notes in (router.notes, router.balancer.notes):
+            while notes:
+                self._notes.append((self.now_ms / 1000, notes.pop(0)))
 
     def _arrive(self) -> None:
         self._num_due += 1

@@ -24,16 +24,7 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 def open_checkpoint(model: str, revision: str | None = None) -> tuple[Checkpoint, PreTrainedTokenizerFast]:
     """`model` is a folder or a hub id. Anything wrong with it is a StartError that names the cause."""
     files = ModelFiles.resolve(model, revision)
-    config_path = files.require("config.json")
-    settings = _read_json(config_path)
-    family = _family(model, settings)
-    try:
-        config = AutoConfig.from_pretrained(config_path.parent)
-        spec = _spec(model, config, family)
-    except StartError:
-        raise
-    except Exception as error:  # transformers' validators share no base class
-        raise StartError(f"the config of {model} is not valid: {error}") from error
+    config, spec = read_shape(model, files)
     weight_files = files.list_weights()
     tokenizer = _tokenizer(files, config)
     generation_path = files.find("generation_config.json")
@@ -51,6 +42,19 @@ def open_checkpoint(model: str, revision: str | None = None) -> tuple[Checkpoint
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
     )
     return checkpoint, tokenizer
+
+
+def read_shape(model: str, files: ModelFiles) -> tuple[Any, ModelSpec]:
+    """Transformers' config and our spec, from config.json alone."""
+    path = files.require("config.json")
+    family = _family(model, _read_json(path))
+    try:
+        config = AutoConfig.from_pretrained(path.parent)
+        return config, _spec(model, config, family)
+    except StartError:
+        raise
+    except Exception as error:  # transformers' validators share no base class
+        raise StartError(f"the config of {model} is not valid: {error}") from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:

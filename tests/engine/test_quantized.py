@@ -100,7 +100,6 @@ def test_int8_survives_outlier_key_channels(tmp_path, planted):
 
     for path in BACKENDS:
         divergence, changed = losses(path, "int8")
-        print(path, divergence, changed, losses(path, "auto"))
         if path and planted == "bias":  # bfloat16 rounds numbers near 300 by up to 1, with or without quantization
             assert divergence < min(0.06, losses(path, "auto")[0]) and changed < 0.16
         else:

@@ -80,11 +80,28 @@ def test_forks_change_no_bit(model, nodes):
     asyncio.run(check())
 
 
+@native
+def test_a_drain_waits_for_a_search_whose_steps_count_as_gaps(model):
+    async def check():
+        async with running(open_checkpoint(str(model), None)[0], "a") as (dispatcher, _):
+            best, _ = open_searches(dispatcher, [Request(tuple(tokens(5, 9)), 200, Sampling())], 2, 1.0)
+            await dispatcher.drain()
+            assert dispatcher.status()["totals"]["output_tokens"] == 1 + 2 * 199
+            assert [len(updates) async for updates in best] == [200]
+            assert sum(dispatcher.latencies.first_token.counts) == 1
+
+    asyncio.run(check())
+
+
 def test_a_search_outlasts_a_full_queue_and_its_worker(client, oracle):
     prompt, settings = tokens(9, 40), {"n": 3, "max_tokens": 250, "min_tokens": 250}
     before = client.status()
     prefiller, decoder = worker(before, "prefill")["pid"], worker(before, "decode")["pid"]
-    with ThreadPoolExecutor() as pool, Client(client.url, retry_s=0) as impatient, httpx.Client(trust_env=False) as http:
+    with (
+        ThreadPoolExecutor() as pool,
+        Client(client.url, retry_s=0) as impatient,
+        httpx.Client(trust_env=False) as http,
+    ):
 
         def advance(num_tokens):
             start = client.status()

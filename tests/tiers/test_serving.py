@@ -49,7 +49,10 @@ def on_disk(disk):
     return {"disk_path": disk, "disk_size": "1MiB"}
 
 
-def serve(model, kv, batches=((request(1),),), nodes="a", **settings):
+ONE_REQUEST = ((request(1),),)
+
+
+def serve(model, kv, batches=ONE_REQUEST, nodes="a", **settings):
     """Start a cluster, ask it, and stop it. Returns the answers, and how many tokens each batch found cached."""
 
     async def run():

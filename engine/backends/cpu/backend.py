@@ -1,7 +1,7 @@
 """Drives the native kernels. The first run records the decoder's calls as a list of ops, and every run replays it.
 
-Activations are float32 buffers that all layers share; weights, and KV unless quantized, are bfloat16. The ops hold raw addresses, so
-whatever they point to must live as long as this backend does.
+Activations are float32 buffers that all layers share; weights, and KV unless quantized, are bfloat16. The ops hold
+raw addresses, so whatever they point to must live as long as this backend does.
 """
 
 import contextlib

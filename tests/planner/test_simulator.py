@@ -1,0 +1,58 @@
+from dataclasses import replace
+
+import pytest
+
+from kvbaton.engine.config import Config
+from kvbaton.engine.cost import StepCost
+from kvbaton.engine.step import RunnerInfo
+from kvbaton.planner.machine import Machine, fit, plan_of, step_ms
+from kvbaton.planner.outcomes import summarize
+from kvbaton.planner.simulator import simulate
+from kvbaton.planner.workload import Arrival, Workload, synthetic
+
+COST = StepCost(base_ms=10, row_ms=0.1, token_ms=0.2, key_ms=1e-4, pair_ms=1e-5)
+MACHINE = Machine(RunnerInfo("none", b"", 2000, 32, max_batch=32, chunk_tokens=256), COST, 0.01, max_positions=4096)
+
+
+def config_of(**settings):
+    return Config.parse({"model": "none", "workers": 2} | settings)
+
+
+def test_a_lone_request_takes_what_its_steps_cost():
+    run = simulate(config_of(workers=1), MACHINE, Workload((Arrival(0, 100, 50),)))
+    first_ms, *gaps_ms = run.outcomes[0].waits_ms
+    assert first_ms == pytest.approx(MACHINE.entry_ms + COST.base_ms + COST.of_row(0, 100), abs=1)
+    assert gaps_ms == pytest.approx([COST.base_ms + COST.of_row(start, 1) for start in range(100, 149)])
+
+
+@pytest.mark.parametrize("ratio", ["1:1", "colocated"])
+def test_repeating_steps_gives_what_planning_each_does(ratio):
+    config, workload = config_of(ratio=ratio), synthetic("mixed", 60).at_rate(5)
+    runs = [simulate(config, MACHINE, workload, every_step=every_step) for every_step in (False, True)]
+    quick, exact = (summarize(workload, run.outcomes, config.slo) for run in runs)
+    assert runs[0].totals.output_tokens == sum(arrival.num_output_tokens for arrival in workload.arrivals)
+    assert quick.output_tokens_per_s == pytest.approx(exact.output_tokens_per_s, rel=0.02)
+    assert quick.gap_ms["p50"] == pytest.approx(exact.gap_ms["p50"], rel=0.05)
+    assert quick.ttft_ms["p50"] == pytest.approx(exact.ttft_ms["p50"], rel=0.2)
+
+
+def test_a_shared_prefix_is_computed_once_and_a_slow_link_shows():
+    config, workload = config_of(local_prefill="never"), synthetic("prefix")
+    run = simulate(config, MACHINE, workload)
+    assert [load.prefill_tokens for load in run.loads] == [2048 + 32 * 64, 0]
+    slow = simulate(config, replace(MACHINE, block_ms=50), workload)
+    assert slow.outcomes[0].waits_ms[1] > run.outcomes[0].waits_ms[1] + 1000
+
+
+def test_a_request_that_cannot_fit_fails_alone():
+    run = simulate(config_of(), MACHINE, Workload((Arrival(0, 5000, 4), Arrival(0, 50, 4))))
+    assert "exceed the limit of 4096" in run.outcomes[0].error
+    assert (run.outcomes[1].error, run.outcomes[1].num_tokens) == (None, 4)
+
+
+@pytest.mark.parametrize("overlap", [1, 2])
+def test_the_fit_predicts_a_step_that_it_has_not_seen(overlap):
+    shapes = [(1, 0, 1), (1, 0, 64), (1, 0, 256), (8, 0, 1), (32, 0, 1), (8, 512, 1), (1, 1024, 256)]
+    cost = fit([(plan_of(*shape), step_ms(COST, overlap, plan_of(*shape))) for shape in shapes], overlap)
+    unseen = plan_of(3, 700, 20)
+    assert step_ms(cost, overlap, unseen) == pytest.approx(step_ms(COST, overlap, unseen), rel=0.03)
