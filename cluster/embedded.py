@@ -27,6 +27,7 @@ def quiet_environment(folder: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_worker_niceness": "0",  # at Ray's own 15, any busy program on the machine would starve the workers
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "KVBATON_RAY_FOLDER": str(folder),

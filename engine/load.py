@@ -96,7 +96,8 @@ def _load(
     codec = calibrate(decoder, layout, sample, card.DEVICE if on_gpu else "cpu") if layout.quantized else None
 
     # Only rank 0's fingerprint is used, so the others spare themselves a second read of the weights.
-    identity = [weights.identity() if rank == 0 else rank, dataclasses.asdict(layout), backend.kv_format, num_ranks]
+    identity: list[object] = [weights.identity() if rank == 0 else rank, dataclasses.asdict(layout)]
+    identity += [backend.kv_format, num_ranks]
     if codec is not None:
         identity += [codec.VERSION, sample]
     info = RunnerInfo(

@@ -62,7 +62,7 @@ class Backend(Protocol[Matrix, Value, Step]):
         """Normalize each query and key head if there are `norms`, rotate them, store KV, and return the queries."""
 
     def attend(self, step: Step, layer: int, queries: Value) -> Value:
-        """Causal attention over each row's blocks. It reads no block that is outside both the layer's window and the sinks."""
+        """Causal attention over each row's blocks. It reads only those in the layer's window, and the sinks."""
 
     def keep_outputs(self, step: Step, residual: Value, x: Value) -> tuple[Value, Value]:
         """Of both, only the tokens in `Batch.outputs`."""

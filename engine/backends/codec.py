@@ -84,10 +84,11 @@ class Codec:
 
     def pack(self, codes: Tensor) -> Tensor:
         """Neighbours share a byte, the first in its low bits."""
-        return (codes.unflatten(-1, (-1, 8 // self.bits)) << self._shifts()).sum(-1, dtype=torch.uint8)
+        neighbours = torch.unflatten(codes, -1, (-1, 8 // self.bits))
+        return neighbours.bitwise_left_shift(self._shifts()).sum(-1, dtype=torch.uint8)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        return (packed[..., None] >> self._shifts()).flatten(-2) & (2**self.bits - 1)
+        return packed[..., None].bitwise_right_shift(self._shifts()).flatten(-2) & (2**self.bits - 1)
 
     def waves(self, positions: Tensor) -> Tensor:
         """[positions, cosines then sines]."""
@@ -108,11 +109,11 @@ class Codec:
         return (unit * (top / 2) + (top + 1) / 2).clamp(0, top).to(torch.uint8)
 
     def _levels(self, codes: Tensor) -> Tensor:
-        return codes.view(torch.float8_e4m3fn).float() if self.floating else codes - (2**self.bits - 1) / 2
+        return codes.view(torch.float8_e4m3fn).float() if self.floating else codes.sub((2**self.bits - 1) / 2)
 
     def _hadamard(self, x: Tensor) -> Tensor:
         """Orthonormal, and its own inverse. It spreads one large number over all the others."""
-        pieces = x.unflatten(-1, (-1, self.hadamard_size))
+        pieces = torch.unflatten(x, -1, (-1, self.hadamard_size))
         for _ in range(self.hadamard_size.bit_length() - 1):
             even, odd = pieces[..., 0::2], pieces[..., 1::2]
             pieces = torch.cat([even + odd, even - odd], dim=-1)
