@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/kvbaton generate --config configs/demo.yaml "Explain in three sentences why the sky is blue."
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-gpu: $(VENV)/.installed-cuda
 	$(BIN)/pytest -m gpu

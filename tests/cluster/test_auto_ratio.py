@@ -34,11 +34,15 @@ def test_roles_follow_the_traffic(cluster, client):
 
     slo = client.status()["slo"]
     try:
-        assert client.apply({"ratio": "auto", "slo": {"ttft_ms": 100, "gap_ms": 2}})["ratio"] == "auto"
+        assert client.apply({"ratio": "auto", "slo": {"ttft_ms": 100}})["ratio"] == "auto"
         assert num_prefill() == 1
         with traffic(client, tokens(1, 2000), max_tokens=2):
             eventually(lambda: num_prefill() == 2)
-        with traffic(client, tokens(2, 8), max_tokens=300):
+        streams = {"prompt": [tokens(tag, 8) for tag in range(100)], "max_tokens": 10_000, "stream": True} | EXACT
+        with (
+            traffic(client, tokens(2, 8), max_tokens=30),
+            httpx.stream("POST", f"{cluster.url}/v1/completions", json=streams, trust_env=False),  # over one batch
+        ):
             eventually(lambda: num_prefill() == 1)
     finally:
         client.apply({"slo": slo})

@@ -18,7 +18,7 @@ import psutil
 CHECKOUT = Path(__file__).resolve().parents[2]
 HOME = "/run/home"
 PATH = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
-PATIENCE_S = 240
+PATIENCE_S = 150
 _UNSHARE = ["unshare", "--net", "--pid", "--mount", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
 _CLONE_NEWNET = 0x40000000
 

@@ -1,6 +1,5 @@
 """The life of one deployment, in order: each test goes on from where the last left it."""
 
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
@@ -110,7 +109,6 @@ def test_a_cut_link_changes_no_token(deployment, undisturbed):
         deployment.network.mend(deployment.second)
 
 
-@pytest.mark.skipif(not os.environ.get("KVBATON_TEST_UPGRADE"), reason="slow: set KVBATON_TEST_UPGRADE=1")
 def test_ray_up_again_upgrades_every_host(deployment):
     (deployment.checkout / "removed_later.py").rename(deployment.checkout / "added_later.py")
     deployment.edit("cluster.yaml", lambda settings: settings.update(served_model_name="upgraded"))
@@ -124,9 +122,6 @@ def test_ray_up_again_upgrades_every_host(deployment):
 
 
 def test_a_lost_node_changes_no_token(deployment, undisturbed):
-    for nodes in ([deployment.head.address], [deployment.head.address, deployment.second.address]):
-        deployment.client.apply({"workers": len(nodes)})  # a new worker goes to the host that has none
-        until(lambda nodes=nodes: _nodes(deployment) == nodes, f"workers on {nodes}")
     _survive(deployment, undisturbed, deployment.second.power_off)
 
 

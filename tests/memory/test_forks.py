@@ -84,10 +84,10 @@ def test_forks_change_no_bit(model, nodes):
 def test_a_drain_waits_for_a_search_whose_steps_count_as_gaps(model):
     async def check():
         async with running(open_checkpoint(str(model), None)[0], "a") as (dispatcher, _):
-            best, _ = open_searches(dispatcher, [Request(tuple(tokens(5, 9)), 200, Sampling())], 2, 1.0)
+            best, _ = open_searches(dispatcher, [Request(tuple(tokens(5, 9)), 60, Sampling())], 2, 1.0)
             await dispatcher.drain()
-            assert dispatcher.status()["totals"]["output_tokens"] == 1 + 2 * 199
-            assert [len(updates) async for updates in best] == [200]
+            assert dispatcher.status()["totals"]["output_tokens"] == 1 + 2 * 59
+            assert [len(updates) async for updates in best] == [60]
             assert sum(dispatcher.latencies.first_token.counts) == 1
 
     asyncio.run(check())

@@ -36,7 +36,7 @@ def test_llama_3_8b(size):
     )
 
 
-@pytest.mark.parametrize(("preset", "billions"), zip(PRESETS, (8.03, 70.6, 7.62, 72.7, 7.24), strict=True))
+@pytest.mark.parametrize(("preset", "billions"), [*zip(PRESETS, (8.03, 70.6, 7.62, 72.7, 7.24), strict=True)])
 def test_presets_have_their_published_weights(size, preset, billions):
     assert size(preset, "--device", "h200")["weight_bytes"] / 2e9 == pytest.approx(billions, rel=0.002)
 

@@ -40,6 +40,7 @@ RAY = {
     "head_node_type": FAKE_HEAD_NODE_TYPE,
     "available_node_types": {FAKE_HEAD_NODE_TYPE: NODE | {"max_workers": 0}, "cpu": NODE | {"max_workers": 2}},
     "file_mounts": {},
+    "cluster_synced_files": [],
     **{f"{role}setup_commands": [] for role in ("", "head_", "worker_")},
 }
 KVBATON = {

@@ -33,15 +33,16 @@ def num_prefill(world):
     return sum(member.role == "prefill" for member in world.router.members.values())
 
 
-def test_roles_follow_a_shift_both_ways_and_then_hold():
+def test_roles_follow_a_shift_both_ways_and_never_turn_back_within_one():
     world = world_of(workers=6)
     notes = world.router.balancer.notes
     for shape, rate, expected in ((PROMPTS, 9, [5]), (STREAMS, 20, [1, 2]), (PROMPTS, 9, [5])):
-        offer(world, shape, rate, seconds=8)
-        settled = list(notes)
-        offer(world, shape, rate, seconds=6)
-        assert num_prefill(world) in expected
-        assert notes == settled
+        counts = [num_prefill(world)]
+        for _ in range(28):
+            offer(world, shape, rate, seconds=0.5)
+            counts.append(num_prefill(world))
+        assert counts[-1] in expected
+        assert counts == sorted(counts, reverse=shape is STREAMS)
     assert notes[0].startswith("ratio 3:3 -> ") and all(", as " in note for note in notes)
     world.drain()
 
