@@ -47,7 +47,7 @@ KVBATON = {
     "model": f"{HOME}/model",
     "device": "cpu",
     "workers": {"min": 1, "max": 2},
-    "ratio": "auto",
+    "ratio": "colocated",
     "max_batch": 2,
     "kv": {"memory": "16MiB"},
     "slo": {"ttft_ms": 250},
