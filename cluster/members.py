@@ -52,11 +52,12 @@ class Member:
 def assign_roles(members: list[Member], ratio: str | None, num_workers: int) -> None:
     """Apply the ratio to whoever is here, changing as few roles as possible. Workers beyond the count start leaving.
 
-    A lone survivor becomes colocated, so the cluster serves on with either role gone.
+    A lone survivor becomes colocated, so the cluster serves on with either role gone. If too few are left, one that
+    was leaving stays.
     """
-    staying = sorted((member for member in members if not member.leaving), key=lambda member: member.id)
-    for member in staying[num_workers:]:
-        member.leaving = True
+    staying = sorted(members, key=lambda member: (member.leaving, member.id))
+    for place, member in enumerate(staying):
+        member.leaving = place >= num_workers
     del staying[num_workers:]
     num_prefill = num_prefill_workers(ratio, len(staying))
     preference = [Role.PREFILL, Role.COLOCATED, Role.DECODE]

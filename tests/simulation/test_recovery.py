@@ -118,6 +118,16 @@ def test_a_request_that_advances_survives_any_number_of_deaths():
     assert call.last.finish is Finish.LENGTH
 
 
+def test_a_leaving_worker_stays_if_the_last_other_one_dies():
+    world = World(info=ROOMY)
+    call = world.submit(prompt(1, 10), 200)
+    world.run_until(lambda: len(call.output) > 5)
+    world.hosts[0].kill()
+    world.apply(workers=1)
+    world.drain()
+    assert call.last.finish is Finish.LENGTH and list(world.router.members) == [1]
+
+
 def test_replays_are_paced():
     world = World(info=ROOMY | {"max_batch": 64})
     calls = [world.submit(prompt(tag, 8), 400) for tag in range(40)]
