@@ -59,7 +59,8 @@ def main() -> None:
         parser.error("the native CPU kernels are not built")
 
     checkpoint, tokenizer = open_checkpoint(args.model)
-    text = re.sub(r"(?<=\S)\n(?=\S)", " ", args.text.read_text(encoding="utf-8"))
+    paragraphs = re.split(r"\n\s*\n", args.text.read_text(encoding="utf-8"))
+    text = "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
     token_ids = tuple(tokenizer.backend_tokenizer.encode(text).ids)
     stride = len(token_ids) // max(1, args.passages)
     if args.passages < 1 or stride < LENGTH:

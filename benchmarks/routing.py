@@ -106,10 +106,12 @@ def decision(options: argparse.Namespace) -> None:
         def submit(self, requests, now_ms):
             num_open.append(len(self._lives))
             wholes_ms.append(-1000 * time.thread_time())
-            lives = super().submit(requests, now_ms)
-            self.dispatch(now_ms)
-            wholes_ms[-1] += 1000 * time.thread_time()
-            return lives
+            try:
+                lives = super().submit(requests, now_ms)
+                self.dispatch(now_ms)
+                return lives
+            finally:
+                wholes_ms[-1] += 1000 * time.thread_time()
 
     config = Config.parse({"model": MODEL, "workers": options.workers, "ratio": options.ratio})
     trace = read_trace(options.trace.read_text())

@@ -44,7 +44,7 @@ class Member:
         bag = self.unclaimed[background]
         most = self.info.num_blocks // 2 - len(self.unclaimed[False]) if background else self.info.num_blocks
         num_over = len(bag) + len(keys) - most  # unless it shares that many blocks, which would be its first
-        if num_over <= 0 or not len(bag):
+        if num_over <= 0 or not bag:
             return True
         return num_over <= len(keys) and all(key in bag for key in islice(keys, num_over))
 

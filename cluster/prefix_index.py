@@ -25,43 +25,46 @@ class KeyBag(dict[BlockKey, int]):
 class PrefixIndex:
     """What the worker has reported of its pool and its tiers, plus what it has been sent and so will soon have.
 
-    Each query tells after how many of the keys a sequence could start. A right `guess` at that saves the search.
+    Each query tells after how many of the keys a sequence could start.
     """
 
     def __init__(self, hello: Hello) -> None:
         self._window = Window(hello.info)
         self._pooled = set(hello.keys)
-        self._tiered = set(hello.tier_keys)
+        self.tiered = set(hello.tier_keys)
         self.expected = KeyBag()
 
     def update(self, report: Report) -> None:
         self._pooled.update(report.stored)
         self._pooled.difference_update(report.evicted)
-        self._tiered.update(report.saved)
-        self._tiered.difference_update(report.lost)
+        self.tiered.update(report.saved)
+        self.tiered.difference_update(report.lost)
 
     def num_fetchable(self, keys: Sequence[BlockKey]) -> int:
         """By another worker, now."""
-        return self._hit(keys, self._pooled.__contains__, 0)
+        return self._hit(keys, self._pooled.__contains__)
 
     def num_matching(self, keys: Sequence[BlockKey], guess: int = 0) -> int:
-        return self._hit(keys, self._will_have, guess)
+        """A right `guess` saves the search. This runs for every worker in every decision, so it is written out."""
+        if guess < len(keys) and not self._window.slides:
+            pooled, expected, last, beyond = self._pooled, self.expected, keys[guess - 1], keys[guess]
+            if beyond not in pooled and beyond not in expected and (not guess or last in pooled or last in expected):
+                return guess
+        return self._hit(keys, self._will_have)
 
-    def num_loadable(self, keys: Sequence[BlockKey], guess: int = 0) -> int:
-        """With the tiers' help, or 0 if they are empty."""
-        return self._hit(keys, self._can_load, guess) if self._tiered else 0
+    def num_loadable(self, keys: Sequence[BlockKey]) -> int:
+        """With the tiers' help."""
+        return self._hit(keys, self._can_load)
 
     def _will_have(self, key: BlockKey) -> bool:
         return key in self._pooled or key in self.expected
 
     def _can_load(self, key: BlockKey) -> bool:
-        return key in self._tiered or key in self._pooled or key in self.expected
+        return key in self.tiered or key in self._pooled or key in self.expected
 
-    def _hit(self, keys: Sequence[BlockKey], has: Callable[[BlockKey], bool], guess: int) -> int:
+    def _hit(self, keys: Sequence[BlockKey], has: Callable[[BlockKey], bool]) -> int:
         if self._window.slides:
             return self._window.longest_hit(keys, has)
         if not keys or not has(keys[0]):
             return 0
-        if 0 < guess <= len(keys) and has(keys[guess - 1]) and (guess == len(keys) or not has(keys[guess])):
-            return guess
         return bisect_left(keys, True, key=lambda key: not has(key))  # caches evict from the tail

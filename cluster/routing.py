@@ -4,7 +4,7 @@ Every term comes from observed times, so there are no weights to tune. A cached 
 queue in front of it costs more than fetching or computing it elsewhere.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -28,8 +28,9 @@ def pick_route(
 ) -> Route | None:
     """The cheapest route among `members`, or None if the request has to wait. Any of `holders` may send a prefix."""
     quote = _Quote(life, holders, prices)
-    decoders = [member for member in members if member.role is not Role.PREFILL] or list(members)
-    prefillers = [life.leaver] if life.leaver else [member for member in members if member.role is Role.PREFILL]
+    prefill = Role.PREFILL  # an enum's members are slow to look up
+    decoders = [member for member in members if member.role is not prefill] or list(members)
+    prefillers = [life.leaver] if life.leaver else [member for member in members if member.role is prefill]
     if not prefillers or prefillers == decoders or life.request.continues_fork:
         return quote.alone(decoders)[1]
 
@@ -40,8 +41,8 @@ def pick_route(
         options.append(quote.handed_over(able, decoders))
     if life.num_attempts:  # a replay's KV may be on a decode worker
         options.append(quote.alone(decoders))
-    elif local_prefill and (helpers := [member for member in decoders if quote.spare_ms(member) > 0]):
-        options.append(quote.between_streams(helpers))
+    elif local_prefill and (spare_ms := quote.spare_ms(decoders)):
+        options.append(quote.between_streams(spare_ms))
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
@@ -60,7 +61,7 @@ class _Start(NamedTuple):
 
 
 class _Quote:
-    """What each part of one request would cost on a given worker."""
+    """What each part of one request would cost on each worker."""
 
     def __init__(self, life: Life, holders: Collection[Member], prices: Prices) -> None:
         self.life, self.prices = life, prices
@@ -79,6 +80,7 @@ class _Quote:
             num_cached = self._num_cached[member] = member.index.num_matching(self._reusable, num_cached)
             if num_cached > num_held and (num_fetchable := member.index.num_fetchable(self._reusable)) > num_held:
                 num_held, holder = num_fetchable, member
+        self._streams_ms = {member: sum(member.decode_ms.values()) for member in holders}  # in each step
         self._starts: dict[int, _Start] = {}
         for num_cached in set(self._num_cached.values()):
             own = self._start(num_cached, num_cached, 0.0, None)
@@ -86,7 +88,7 @@ class _Quote:
 
     def start(self, member: Member) -> _Start:
         num_cached = self._num_cached[member]
-        num_loadable = member.index.num_loadable(self._reusable, num_cached)
+        num_loadable = member.index.num_loadable(self._reusable) if member.index.tiered else 0
         return self._better(self._starts[num_cached], num_cached, num_loadable, member.tier_block_ms, None)
 
     def _better(self, best: _Start, num_cached: int, num_blocks: int, block_ms: float, holder: Member | None) -> _Start:
@@ -104,35 +106,43 @@ class _Quote:
         start = self.start(prefiller)
         return Route(prefiller, decoder, start.num_tokens, start.holder)
 
-    def prefill_ms(self, member: Member) -> float:
-        return sum(member.prefill_ms.values()) + self.start(member).cost_ms
+    def prefill_ms(self, members: Iterable[Member]) -> dict[Member, float]:
+        starts, num_cached = self._starts, self._num_cached
+        return {
+            member: sum(member.prefill_ms.values())
+            + (self.start(member) if member.index.tiered else starts[num_cached[member]]).cost_ms
+            for member in members
+        }
 
-    def fetch_ms(self, member: Member) -> float:
-        return min(self._num_blocks - self._num_cached[member], len(self.keys_in_sight)) * self.prices.block_ms
+    def fetch_ms(self, members: Iterable[Member]) -> dict[Member, float]:
+        most, block_ms = len(self.keys_in_sight), self.prices.block_ms
+        by_hit = {num_cached: min(self._num_blocks - num_cached, most) * block_ms for num_cached in self._starts}
+        return {member: by_hit[self._num_cached[member]] for member in members}
 
-    def decode_ms(self, member: Member) -> float:
-        return sum(member.decode_ms.values()) * self._num_horizon_tokens
-
-    def spare_ms(self, member: Member) -> float:
-        """What its streams leave of a step."""
-        return self.prices.step_limit_ms - self.prices.step.base_ms - sum(member.decode_ms.values())
+    def spare_ms(self, members: Iterable[Member]) -> dict[Member, float]:
+        """What its streams leave of a step, for those where they leave any."""
+        room_ms, streams_ms = self.prices.step_limit_ms - self.prices.step.base_ms, self._streams_ms
+        return {member: room_ms - streams_ms[member] for member in members if streams_ms[member] < room_ms}
 
     def alone(self, members: Sequence[Member]) -> tuple[float, Route]:
-        return self._local({member: self.prefill_ms(member) for member in members})
+        return self._local(self.prefill_ms(members))
 
-    def between_streams(self, members: Sequence[Member]) -> tuple[float, Route]:
+    def between_streams(self, spare_ms: dict[Member, float]) -> tuple[float, Route]:
         """On a decode worker, where a prompt that overflows a step's spare time also sits through the rest of it."""
-        costs_ms = {}
-        for member in members:
-            num_steps, rest_ms = divmod(self.prefill_ms(member), self.spare_ms(member))
-            costs_ms[member] = num_steps * self.prices.step_limit_ms + rest_ms
-        return self._local(costs_ms)
+        step_ms, prefill_ms = self.prices.step_limit_ms, self.prefill_ms(spare_ms).items()
+        return self._local(
+            {member: ms // spare_ms[member] * step_ms + ms % spare_ms[member] for member, ms in prefill_ms}
+        )
 
     def handed_over(self, prefillers: Sequence[Member], decoders: Sequence[Member]) -> tuple[float, Route]:
-        prefill_ms, prefiller = _cheapest({member: self.prefill_ms(member) for member in prefillers})
-        decode_ms, decoder = _cheapest({member: self.fetch_ms(member) + self.decode_ms(member) for member in decoders})
+        prefill_ms, prefiller = _cheapest(self.prefill_ms(prefillers))
+        decode_ms, decoder = self._cheapest_to_decode(self.fetch_ms(decoders))
         return prefill_ms + decode_ms, self.route(prefiller, decoder)
 
     def _local(self, prefill_ms: dict[Member, float]) -> tuple[float, Route]:
-        cost_ms, member = _cheapest({member: ms + self.decode_ms(member) for member, ms in prefill_ms.items()})
+        cost_ms, member = self._cheapest_to_decode(prefill_ms)
         return cost_ms, self.route(member, member)
+
+    def _cheapest_to_decode(self, before_ms: dict[Member, float]) -> tuple[float, Member]:
+        streams_ms, num_tokens = self._streams_ms, self._num_horizon_tokens
+        return _cheapest({member: ms + streams_ms[member] * num_tokens for member, ms in before_ms.items()})
