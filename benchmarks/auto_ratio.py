@@ -64,7 +64,7 @@ def compare(options: argparse.Namespace) -> None:
         return f"{num_prefill}:{options.workers - num_prefill}"
 
     # Goodput has one peak over the splits. Climb to it: a neighbour is better if it does better on the rung missed.
-    best = options.workers // 3
+    best = max(1, options.workers // (8 if options.local_prefill == "auto" else 3))
     missed = first_missed(split(best))
     for step in (1, -1):
         while 0 < best + step < options.workers and share(split(best + step), missed) > share(split(best), missed):
@@ -80,7 +80,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="+", type=Path, help="Azure's code trace, then its conversation trace")
     parser.add_argument("--minutes", type=float, default=10, help="how much of each, from its start")
-    parser.add_argument("--rates", type=float, nargs=2, default=(24, 47), help="the least and most requests/s to try")
+    parser.add_argument("--rates", type=float, nargs=2, default=(32, 64), help="the least and most requests/s to try")
     parser.add_argument("--against", nargs="+", default=["auto", "colocated"], help="what to hold the best split to")
     parser.add_argument("--local-prefill", choices=["auto", "never"], default="auto")
     parser.add_argument("--workers", type=int, default=16)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from ..engine.config import AUTO, COLOCATED, Config, num_prefill_workers
 from .life import Life
-from .members import Member
+from .members import Member, Role
 from .routing import Prices
 from .vitals import TICK_S
 
@@ -142,6 +142,8 @@ def _decode_load(members: Collection[Member], prices: Prices, tokens_per_ms: flo
     """
     computing = {sequence_id for member in members for sequence_id, left_ms in member.prefill_ms.items() if left_ms}
     spare_ms = prices.step_limit_ms - prices.step.base_ms
+    if any(member.role is Role.DECODE for member in members):  # a handed-over stream's first gap spans two steps
+        spare_ms /= 2
     filled = rows_ms = 0.0
     num_streams = 0
     for member in members:
