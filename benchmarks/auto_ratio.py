@@ -64,7 +64,7 @@ def compare(options: argparse.Namespace) -> None:
         return f"{num_prefill}:{options.workers - num_prefill}"
 
     # Goodput has one peak over the splits. Climb to it: a neighbour is better if it does better on the rung missed.
-    best = max(1, options.workers // (8 if options.local_prefill == "auto" else 3))
+    best = max(1, options.workers // (8 if options.local_prefill == "auto" else 2))
     missed = first_missed(split(best))
     for step in (1, -1):
         while 0 < best + step < options.workers and share(split(best + step), missed) > share(split(best), missed):
