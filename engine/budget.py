@@ -12,6 +12,7 @@ from .cost import StepCost
 _GAP_SHARE = 0.7  # the rest is for the cost model's error and the way to the client
 _TTFT_SHARE = 0.25
 _MIN_CHUNK_TOKENS = 16
+_MIN_HURRIED_TOKENS = 4  # on a slow CPU, 16 tokens alone outlast a hurried step
 
 
 def step_limit_ms(cost: StepCost, slo: Slo, decoding: bool) -> float:
@@ -27,7 +28,7 @@ class Budget:
         self.cost = cost
         self._left_ms = step_limit_ms(cost, slo, decoding) / (2 if hurried else 1) - cost.base_ms
         self._left_tokens = chunk_tokens
-        self._has_chunk = False
+        self._min_tokens = _MIN_HURRIED_TOKENS if hurried else _MIN_CHUNK_TOKENS
 
     @property
     def has_time(self) -> bool:
@@ -40,9 +41,9 @@ class Budget:
         """How many tokens from `start` on still fit. A step's first chunk always gets some, so prefill never stops."""
         most = min(num_wanted, self._left_tokens)
         fitting = bisect_right(range(1, most + 1), self._left_ms, key=lambda count: self.cost.of_row(start, count))
-        return fitting if self._has_chunk else max(fitting, min(most, _MIN_CHUNK_TOKENS))
+        return max(fitting, min(most, self._min_tokens))
 
     def take_chunk(self, start: int, num_tokens: int) -> None:
         self._left_ms -= self.cost.of_row(start, num_tokens)
         self._left_tokens -= num_tokens
-        self._has_chunk = True
+        self._min_tokens = 0

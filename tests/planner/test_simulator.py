@@ -44,6 +44,13 @@ def test_a_shared_prefix_is_computed_once_and_a_slow_link_shows():
     assert slow.outcomes[0].waits_ms[1] > run.outcomes[0].waits_ms[1] + 1000
 
 
+def test_a_slow_decode_worker_that_helps_with_prompts_keeps_a_handoffs_first_gap():
+    slow = replace(MACHINE, cost=StepCost(base_ms=17, row_ms=0.6, token_ms=2.7, key_ms=2.5e-3, pair_ms=9e-4))
+    run = simulate(config_of(), slow, synthetic("mixed", 80).scaled(0.25).at_rate(1))
+    assert run.totals.blocks_moved and run.loads[1].prefill_tokens
+    assert max(outcome.waits_ms[1] for outcome in run.outcomes) <= 100
+
+
 def test_a_request_that_cannot_fit_fails_alone():
     run = simulate(config_of(), MACHINE, Workload((Arrival(0, 5000, 4), Arrival(0, 50, 4))))
     assert "exceed the limit of 4096" in run.outcomes[0].error
