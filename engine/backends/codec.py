@@ -88,7 +88,7 @@ class Codec:
         return neighbours.bitwise_left_shift(self._shifts()).sum(-1, dtype=torch.uint8)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        return packed[..., None].bitwise_right_shift(self._shifts()).flatten(-2) & (2**self.bits - 1)
+        return packed[..., None].bitwise_right_shift(self._shifts()).flatten(-2).bitwise_and(2**self.bits - 1)
 
     def waves(self, positions: Tensor) -> Tensor:
         """[positions, cosines then sines]."""
@@ -106,7 +106,7 @@ class Codec:
         if self.floating:
             return (unit * FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
         top = 2**self.bits - 1
-        return (unit * (top / 2) + (top + 1) / 2).clamp(0, top).to(torch.uint8)
+        return unit.mul(top / 2).add((top + 1) / 2).clamp(0, top).to(torch.uint8)
 
     def _levels(self, codes: Tensor) -> Tensor:
         return codes.view(torch.float8_e4m3fn).float() if self.floating else codes.sub((2**self.bits - 1) / 2)

@@ -224,7 +224,8 @@ class CpuBackend:
         stored = self._pool[list(blocks)].view(len(blocks), spec.num_layers, heads, self._block_size // size, -1)
         strips = stored[:, layer].transpose(0, 1).flatten(0, 2)
         keys, values, scales = strips.split_with_sizes([size * width, size * width, size * 4], dim=1)
-        parts = keys.unflatten(1, (-1, size, 4)).transpose(1, 2), values.unflatten(1, (-1, width, min(size, 4))).mT
+        keys, values = torch.unflatten(keys, 1, (-1, size, 4)), torch.unflatten(values, 1, (-1, width, min(size, 4)))
+        parts = keys.transpose(1, 2), values.mT
         packed = torch.stack([part.reshape(heads, -1, width) for part in parts]).permute(2, 0, 1, 3)
         codes = torch.unflatten(codec.unpack(packed), 3, (width, -1)).mT.flatten(3)
         scales = scales.view(torch.bfloat16).reshape(heads, -1, 2).permute(1, 2, 0)
