@@ -4,6 +4,7 @@ Every figure is a count of blocks or tokens, so a busy machine changes little.
 """
 
 import argparse
+import os
 import random
 import tempfile
 import time
@@ -17,6 +18,7 @@ from kvbaton.cluster import messages as m
 from kvbaton.cluster.worker import Worker
 from kvbaton.engine import defaults
 from kvbaton.engine.cost import CostFit
+from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.request import Request
 from kvbaton.engine.sequence import Priority
 from kvbaton.engine.step import Row, RowResult, RunnerInfo, SequenceId, StepPlan
@@ -68,12 +70,15 @@ def sharing(client: Client) -> None:
             account(client, before)
 
 
-def second_turn(client: Client) -> None:
+def second_turn(client: Client, model: str) -> None:
     messages = [{"role": "user", "content": "Explain in detail why the sky is blue, and why sunsets are red."}]
     first = client.generate(messages, max_tokens=200, temperature=0)
     messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And on Mars?"}]
     second = client.generate(messages, max_tokens=8, temperature=0)
     usage = second.usage
+    again = open_checkpoint(model)[1].encode(first.text, add_special_tokens=False)
+    num_same = len(os.path.commonprefix([again, first.token_ids]))
+    print(f"  of the first answer's {len(first.token_ids)} tokens, its text gives the first {num_same} again")
     print(
         f"  {usage.prompt_tokens - usage.cached_tokens} of {usage.prompt_tokens} tokens computed, of which "
         f"{usage.prompt_tokens - first.usage.total_tokens} are new; the first answer was decoded on worker "
@@ -131,7 +136,7 @@ def main() -> None:
             settings = {"local_prefill": local_prefill, "state_dir": state, "server": {"port": 0}}
             with Cluster.start(model=options.model, ratio="1:1", **settings) as cluster:
                 print(f"a chat's second turn, with local_prefill: {local_prefill}")
-                second_turn(cluster.client)
+                second_turn(cluster.client, options.model)
                 if local_prefill == "never":
                     sharing(cluster.client)
 

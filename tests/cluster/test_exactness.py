@@ -71,7 +71,8 @@ def test_cold_and_cached_in_a_batch(checkpoint, expected, nodes, link, settings)
 
     status = asyncio.run(check())
     assert {pair["link"] for pair in status["links"]} == ({link} if link else set())
-    assert (status["totals"]["blocks_moved"] > 0) == bool(link)
+    if settings.get("ratio") != "colocated":  # there a worker may or may not find it cheaper to fetch a prefix
+        assert (status["totals"]["blocks_moved"] > 0) == bool(link)
     assert status["totals"]["cached_tokens"] > 0 and status["totals"]["failed_transfers"] == 0
     assert any(worker["preemptions"] for worker in status["workers"]) == ("kv" in settings)
 
