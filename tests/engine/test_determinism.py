@@ -56,6 +56,16 @@ def test_any_batch_with_or_without_a_shared_prefix(model, path, seed):
             starts[index] += len(part)
 
 
+def test_each_token_as_a_row_of_its_own_as_speculation_runs_them(model, path):
+    runner, tokens = load(model, path, threads=4), TOKENS[:200]
+    expected, (blocks,) = logits(runner, tokens), tables(runner, 200, seed=1)
+    logits(runner, tokens[:1], blocks)
+    for _ in range(20):  # neighbours share a pair of slots, and are written by different threads
+        for start in range(1, 193, 24):
+            rows = tuple(row(tokens, blocks, at, at + 1) for at in range(start, start + 24))
+            assert torch.equal(runner.logits(StepPlan(rows)), expected[start : start + 24])
+
+
 @pytest.mark.parametrize("length", [31, 32, 33])
 def test_blocks_handed_to_another_runner(llama, path, length):
     sender, receiver, tokens = load(llama, path), load(llama, path, threads=2), TOKENS[:40]

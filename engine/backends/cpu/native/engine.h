@@ -77,7 +77,7 @@ struct Pool {
 struct Token {
   int32_t id, position;
   const int32_t* table;  // its row's blocks
-  bool ends_row;
+  bool ends_row;         // no token of the batch has the next slot
 };
 
 struct Batch {

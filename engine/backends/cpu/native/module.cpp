@@ -157,6 +157,13 @@ PyObject* prepare(PyObject* args) {
     for (int token = row_starts[row]; token < row_starts[row + 1]; ++token)
       batch.tokens.push_back({ids[token], positions[token], table, token + 1 == row_starts[row + 1]});
   }
+  // A speculated guess is a row of its own. The token before it must not clear its slot from another thread.
+  const int size = engine->model.block_size;
+  for (int row = 1; row < num_rows; ++row) {
+    Token &last = batch.tokens[row_starts[row] - 1], &next = batch.tokens[row_starts[row]];
+    if (next.position == last.position + 1 && next.table[last.position / size] == last.table[last.position / size])
+      last.ends_row = false;
+  }
   form_teams(*engine, row_starts);
   Py_RETURN_NONE;
 }
