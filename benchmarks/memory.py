@@ -4,12 +4,13 @@ Every figure is a count of blocks or tokens, so a busy machine changes little.
 """
 
 import argparse
-import os
 import random
 import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def second_turn(client: Client, model: str) -> None:
     second = client.generate(messages, max_tokens=8, temperature=0)
     usage = second.usage
     again = open_checkpoint(model)[1].encode(first.text, add_special_tokens=False)
-    num_same = len(os.path.commonprefix([again, first.token_ids]))
+    num_same = sum(takewhile(bool, map(eq, again, first.token_ids)))
     print(f"  of the first answer's {len(first.token_ids)} tokens, its text gives the first {num_same} again")
     print(
         f"  {usage.prompt_tokens - usage.cached_tokens} of {usage.prompt_tokens} tokens computed, of which "
