@@ -26,6 +26,7 @@ from ..engine.placement import Placement
 from ..engine.step import RunnerInfo
 from ..transfer.messages import WorkerId
 from . import wire
+from .heap import lasting
 from .resources import Demand
 
 _ANSWER_S = 2.0
@@ -43,10 +44,11 @@ class Site:
 class RankActor:
     def open(self, rank: int, environment: Mapping[str, str]) -> Site:
         os.environ.update(environment)
-        from ray._private.utils import get_num_cpus  # it knows of container limits
+        with lasting():
+            from ray._private.utils import get_num_cpus  # it knows of container limits
 
-        from ..engine.load import vector_paths
-        from .rank import Rank
+            from ..engine.load import vector_paths
+            from .rank import Rank
 
         node = ray.get_runtime_context().get_node_id()
         self._rank = Rank(rank, node, ray.util.get_node_ip_address())

@@ -1,6 +1,5 @@
 """One rank of a worker: its share of the model, its pool, links and tiers, put together. It knows nothing of Ray."""
 
-import gc
 import secrets
 import socket
 from contextlib import ExitStack, closing
@@ -80,7 +79,6 @@ class Rank:
 
     def serve(self, worker_id: WorkerId, router: wire.Address) -> None:
         """Work until `stop`, or until another rank of this worker is lost."""
-        gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
         if self._invitation is not None and self._rank > 0:
             follow(self._rank, self._runner, self._open_links, self._open_tiers, self._invitation.leader)
             return

@@ -6,6 +6,7 @@ settings, for the day that the head has to be restarted.
 
 import asyncio
 import logging
+import os
 import secrets
 import time
 from collections.abc import Mapping
@@ -88,11 +89,8 @@ class Supervisor:
         address = wire.Address(ray.util.get_node_ip_address(), 0, secrets.token_bytes(32))
         crews: list[Crew] = []
         crews += [Crew(WorkerId(next(self._worker_ids)), demand, crews) for _ in range(demand.num_workers)]
-        placing = asyncio.gather(*(crew.place(self._environment, config.timeouts.start_s) for crew in crews))
         try:
-            _, sites = await asyncio.gather(
-                self._start_head(HeadSpec(config, address, config.server.port, Path.cwd())), placing
-            )
+            sites = await self._open(HeadSpec(config, address, config.server.port, Path.cwd()), crews)
             common = (path for path in sites[0].vector_paths if all(path in site.vector_paths for site in sites))
             self._vector_path = next(common, None)  # blocks are interchangeable only between equal kernels
             infos = await asyncio.gather(
@@ -149,6 +147,21 @@ class Supervisor:
                 log.warning("waiting up to %.0f s for more %s", left_s, shortfall)
                 told = shortfall, time.monotonic()
             await asyncio.sleep(0.5)
+
+    async def _open(self, spec: HeadSpec, crews: list[Crew]) -> list[Site]:
+        """All wait for the head, which imports most. So on one machine it goes first, on a core of its own."""
+        cores = asyncio.Semaphore((self._embedded and os.cpu_count()) or 1 + len(crews))
+
+        async def start_head() -> None:
+            async with cores:
+                await self._start_head(spec)
+
+        async def place(crew: Crew) -> Site:
+            async with cores:
+                return await crew.place(self._environment, spec.config.timeouts.start_s)
+
+        head = asyncio.create_task(start_head())
+        return (await asyncio.gather(head, asyncio.gather(*map(place, crews))))[1]
 
     async def _start_head(self, spec: HeadSpec) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)

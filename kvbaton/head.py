@@ -5,7 +5,6 @@ It imports nothing heavy until it has the user's environment, because libraries 
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import resource
@@ -14,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from .cluster.dispatcher import Dispatcher, Roster
+from .cluster.heap import lasting
 from .cluster.supervisor import HeadSpec
 from .console import log_to_console
 from .engine.errors import StartError
@@ -27,6 +27,10 @@ class Head:
         os.chdir(spec.directory)
         log_to_console()
         _raise_open_files_limit()
+        with lasting():
+            return self._serve(spec)
+
+    def _serve(self, spec: HeadSpec) -> HeadSpec:
         config = spec.config
         http = _listen(config.server.host, spec.http_port, "server.port")
         workers = _listen(spec.router.host, spec.router.port, "the router's port")
@@ -54,7 +58,6 @@ class Head:
         )
         self._routing = asyncio.create_task(self._dispatcher.run(workers, spec.router.secret))
         self._serving = asyncio.create_task(self._server.serve([http]))
-        gc.freeze()  # or each full collection would walk all of transformers, and stall every stream
         router = replace(spec.router, port=workers.getsockname()[1])
         return replace(spec, router=router, http_port=http.getsockname()[1], checkpoint=spec.checkpoint or checkpoint)
 

@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, cuda
 
+from ...defaults import UNSEEN_GPU_BYTES
+
 DEVICE = "cuda"
-_UNSEEN_BYTES = 1 << 30  # what a profiling step cannot show: the CUDA context, the graphs and the links' buffers
 
 
 def is_ampere_or_newer() -> bool:
@@ -69,4 +70,4 @@ def spare_bytes(largest_step: Callable[[], None], share: float) -> int:
     peak = cuda.max_memory_reserved()
     cuda.empty_cache()
     free, total = cuda.mem_get_info()
-    return min(int(total * share), free + cuda.memory_reserved()) - peak - _UNSEEN_BYTES
+    return min(int(total * share), free + cuda.memory_reserved()) - peak - UNSEEN_GPU_BYTES
