@@ -1,9 +1,28 @@
-"""One stream's decode rate with and without speculation: on an edit, where guesses are easy, and on free sampling."""
+"""One stream's decode rate with and without speculation: from an edit, where guesses are easy, to noise.
+
+Two workers take turns, step by step, on one runner. Two clusters would not show a cost of a few percent: the machine's
+speed drifts by more than that, and so does the speed of the memory that each copy of the weights happens to get.
+"""
 
 import argparse
+import os
 import time
+from dataclasses import replace
 
-from kvbaton import Client, Cluster
+import torch
+from msgspec import structs
+
+from kvbaton.cluster.messages import Prefill, Produced
+from kvbaton.cluster.worker import Worker
+from kvbaton.decode.speculator import Speculator, load_guesser
+from kvbaton.engine.config import Config
+from kvbaton.engine.cost import CostFit
+from kvbaton.engine.load import load_runner, vector_paths
+from kvbaton.engine.model.checkpoint import open_checkpoint
+from kvbaton.engine.placement import Placement
+from kvbaton.engine.probe import probe
+from kvbaton.engine.request import Request, Sampling
+from kvbaton.engine.sequence import Priority
 
 TEXT = (
     "The harbour town of Ellsmere wakes before dawn. Fishing boats leave the quay one after another, and the baker "
@@ -15,34 +34,67 @@ TEXT = (
 TASKS = {
     "edit": (f"Repeat this text word for word, but change Ellsmere to Northwick.\n\n{TEXT}", {"temperature": 0}),
     "explain": ("Explain how a rainbow forms.", {"temperature": 0}),
-    "sample": ("Write a surprising story.", {"temperature": 1.2, "seed": 1, "ignore_eos": True}),
+    "story": ("Write a surprising story.", {"temperature": 1.2, "stop_ids": frozenset()}),
+    # Twelve tokens at random: the ending has often been seen before, and says nothing of what follows.
+    "noise": ("Say anything.", {"temperature": 50, "logit_bias": tuple((1000 + index, 1e4) for index in range(12))}),
 }
 
 
-def decode(client: Client, task: str) -> tuple[float, list[int]]:
-    text, settings = TASKS[task]
-    stream = client.stream([{"role": "user", "content": text}], max_tokens=128, **settings)
-    token_ids, began_s = next(stream).token_ids, time.perf_counter()
-    token_ids += [token_id for piece in stream for token_id in piece.token_ids]
-    return (len(token_ids) - 1) / (time.perf_counter() - began_s), token_ids
+class Side:
+    """A worker with one half of the runner's pool."""
+
+    def __init__(self, runner, probes, half):
+        info = structs.replace(runner.info, num_blocks=runner.info.num_blocks // 2)
+        self.runner, self.worker, self.first_block = runner, Worker(half, info, CostFit(probes)), half * info.num_blocks
+
+    def begin(self, number, request):
+        self.token_ids, self.decode_s = [], 0.0
+        self.worker.handle(Prefill(number, request, Priority(False, 0), False, 0))
+
+    def step(self):
+        began_s = time.perf_counter()
+        plan = self.worker.plan()
+        rows = [structs.replace(row, blocks=tuple(b + self.first_block for b in row.blocks)) for row in plan.rows]
+        launched_s = time.perf_counter()
+        self.runner.launch(structs.replace(plan, rows=tuple(rows)))
+        self.worker.absorb(self.runner.collect(), 1000 * (time.perf_counter() - launched_s))
+        events = report.events if (report := self.worker.report()) else []
+        self.decode_s += time.perf_counter() - began_s if self.token_ids else 0
+        self.token_ids += [event.update.token_id for event in events if isinstance(event, Produced)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--draft", default="ngram")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5, help="each with its own seed; the median gain is shown")
     options = parser.parse_args()
-    with (
-        Cluster.start(model=options.model, workers=1) as plain,
-        Cluster.start(model=options.model, workers=1, speculation={"draft": options.draft}) as guessing,
-    ):
-        for task in TASKS:
-            runs = [(decode(plain.client, task), decode(guessing.client, task)) for _ in range(options.runs)]
-            runs.sort(key=lambda run: run[1][0] / run[0][0])
-            (without, expected), (with_, token_ids) = runs[len(runs) // 2]
-            rates = f"{without:.1f} -> {with_:.1f} tokens/s, {with_ / without:.2f}x"
-            print(f"{task}: {rates} over {len(token_ids)} tokens; same tokens: {token_ids == expected}", flush=True)
+    config = Config(model=options.model, speculation={"draft": options.draft}, kv={"memory": "512MiB"})
+    checkpoint, tokenizer = open_checkpoint(options.model)
+    if draft_model := config.speculation.draft_model:
+        checkpoint = replace(checkpoint, draft=open_checkpoint(draft_model)[0])
+    placement = Placement("cpu", os.cpu_count(), 1.0, vector_paths()[0])
+    runner = load_runner(checkpoint, config, placement, lambda size: torch.zeros(size, dtype=torch.uint8))
+    speculator = Speculator(runner, load_guesser(checkpoint, config, placement), config.speculation.tokens)
+    probes = list(probe(runner, checkpoint.spec.max_positions))
+    sides = plain, guessing = Side(runner, probes, 0), Side(speculator, probes, 1)
+
+    for place, (task, (text, settings)) in enumerate(TASKS.items()):
+        chat = [{"role": "user", "content": text}]
+        prompt = tuple(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+        runs = []
+        for seed in range(options.runs):
+            request = Request(prompt, 128, Sampling(seed, **{"stop_ids": checkpoint.eos_ids} | settings))
+            for side in sides:
+                side.begin(place * options.runs + seed, request)
+            while busy := [side for side in sides if not side.worker.idle]:
+                min(busy, key=lambda side: len(side.token_ids)).step()
+            assert guessing.token_ids == plain.token_ids
+            without, with_ = ((len(side.token_ids) - 1) / side.decode_s for side in sides)
+            runs.append((with_ / without, without, with_))
+        gain, without, with_ = sorted(runs)[len(runs) // 2]
+        spread = f"from {min(runs)[0]:.2f} to {max(runs)[0]:.2f}"
+        print(f"{task}: {without:.1f} -> {with_:.1f} tokens/s, {gain:.2f}x ({spread})", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,11 +35,13 @@ class Speculator:
     def launch(self, plan: StepPlan) -> None:
         began_s = time.perf_counter()
         self._guesses = self._guess(plan)
-        self._guess_ms = (time.perf_counter() - began_s) * 1000 / max(1, sum(map(len, self._guesses)))
-        self._runner.launch(with_guesses(plan, self._guesses))
+        self._num_guesses = sum(map(len, self._guesses))
+        self._guessing_ms = (time.perf_counter() - began_s) * 1000
+        self._runner.launch(with_guesses(plan, self._guesses) if self._num_guesses else plan)
 
     def collect(self) -> list[RowResult]:
-        return verify(self._guesses, self._runner.collect(), self._guess_ms)
+        results = self._runner.collect()
+        return verify(self._guesses, results, self._guessing_ms / self._num_guesses) if self._num_guesses else results
 
 
 def load_guesser(checkpoint: Checkpoint, config: Config, placement: Placement) -> Guesser | None:
