@@ -57,9 +57,10 @@ def main() -> None:
     with launcher.makefile("rb") as lines:
         orders = msgspec.json.decode(lines.readline(), type=Orders)
     log_to_console()
+    runner = asyncio.Runner()  # never closed: that would give up the signals, and a stop sends one just then
     try:
         start_ray(orders.address)
-        asyncio.run(_serve(orders, launcher))
+        runner.run(_serve(orders, launcher))
     except KvbatonError as error:
         _answer(launcher, Outcome(error=str(error)))
     except (asyncio.CancelledError, KeyboardInterrupt):
