@@ -77,7 +77,7 @@ class Balancer:
     def tick(self, members: Collection[Member], queue: Iterable[Life], prices: Prices, num_output_tokens: int) -> None:
         """Call every `TICK_S`, and then apply `ratio` and `num_workers`."""
         config, tick_ms = self._config, TICK_S * 1000
-        backlog_ms = sum(sum(member.prefill_ms.values()) for member in members)
+        backlog_ms = sum(member.prefill_ms.total for member in members)
         backlog_ms += sum(prices.step.of_row(0, len(life.tokens)) for life in queue)
         filled, decode = _decode_load(members, prices, (num_output_tokens - self._num_output_tokens) / tick_ms)
         now = Load(self._dispatched_ms / tick_ms + backlog_ms / config.slo.ttft_ms, decode)

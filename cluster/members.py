@@ -18,6 +18,23 @@ class Role(StrEnum):
     COLOCATED = "colocated"
 
 
+class Charges(dict[SequenceId, float]):
+    """Milliseconds by sequence, with their sum at hand. It is taken anew, as rounding would drift and hide ties."""
+
+    __slots__ = ("total",)
+
+    def __init__(self) -> None:
+        self.total = 0.0
+
+    def __setitem__(self, sequence_id: SequenceId, ms: float) -> None:
+        super().__setitem__(sequence_id, ms)
+        self.total = sum(self.values())
+
+    def __delitem__(self, sequence_id: SequenceId) -> None:
+        super().__delitem__(sequence_id)
+        self.total = sum(self.values(), 0.0)
+
+
 class Member:
     def __init__(self, hello: Hello, timeouts: Timeouts) -> None:
         self.id, self.pid, self.endpoint, self.info = hello.worker_id, hello.pid, hello.endpoint, hello.info
@@ -30,8 +47,8 @@ class Member:
         self.index = PrefixIndex(hello)
         self.vitals = Vitals(timeouts)
         # Load is counted at dispatch, so a burst cannot pile up on a worker before it reports.
-        self.prefill_ms: dict[SequenceId, float] = {}  # left to compute, for every prompt that it still holds
-        self.decode_ms: dict[SequenceId, float] = {}  # added to each of its steps
+        self.prefill_ms = Charges()  # left to compute, for every prompt that it still holds
+        self.decode_ms = Charges()  # added to each of its steps
         self.unclaimed = {False: KeyBag(), True: KeyBag()}  # blocks that handoffs have yet to fetch, by `background`
         self.last_dispatch = -1
 

@@ -44,12 +44,8 @@ class PrefixIndex:
         """By another worker, now."""
         return self._hit(keys, self._pooled.__contains__)
 
-    def num_matching(self, keys: Sequence[BlockKey], guess: int = 0) -> int:
-        """A right `guess` saves the search. This runs for every worker in every decision, so it is written out."""
-        if guess < len(keys) and not self._window.slides:
-            pooled, expected, last, beyond = self._pooled, self.expected, keys[guess - 1], keys[guess]
-            if beyond not in pooled and beyond not in expected and (not guess or last in pooled or last in expected):
-                return guess
+    def num_matching(self, keys: Sequence[BlockKey]) -> int:
+        """By the time that it gets to them."""
         return self._hit(keys, self._will_have)
 
     def num_loadable(self, keys: Sequence[BlockKey]) -> int:
@@ -68,3 +64,23 @@ class PrefixIndex:
         if not keys or not has(keys[0]):
             return 0
         return bisect_left(keys, True, key=lambda key: not has(key))  # caches evict from the tail
+
+
+def matches(indexes: Sequence[PrefixIndex], keys: Sequence[BlockKey]) -> list[int]:
+    """`num_matching` of each. Most have nothing, or as much as the one before, which needs no search."""
+    if not keys or indexes[0]._window.slides:
+        return [index.num_matching(keys) for index in indexes]
+    found: list[int] = []
+    first, last, beyond, guess = keys[0], None, None, 0
+    for index in indexes:
+        pooled, expected = index._pooled, index.expected
+        if last in pooled or last in expected:
+            if beyond not in pooled and beyond not in expected:
+                found.append(guess)
+                continue
+        elif first not in pooled and first not in expected:
+            found.append(0)
+            continue
+        found.append(guess := index.num_matching(keys))
+        last, beyond = keys[guess - 1], keys[guess] if guess < len(keys) else None
+    return found

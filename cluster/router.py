@@ -161,11 +161,11 @@ class Router:
         self._see_off_leavers(now_ms)
         if not self._queue or self._prices is None:
             return
-        running = [(life, life.attempt) for life in self._attempts.values() if life.attempt]
-        closed = {attempt.route.decoder for life, attempt in running if life.num_deaths >= _SUSPECT_AFTER_DEATHS}
+        replays = [(life, life.attempt) for life in self._attempts.values() if life.num_attempts > 1 and life.attempt]
+        closed = {attempt.route.decoder for life, attempt in replays if life.num_deaths >= _SUSPECT_AFTER_DEATHS}
         members = [member for member in self.members.values() if not member.leaving and member not in closed]
         holders = self.members.values()
-        num_replays = sum(life.num_attempts > 1 and attempt.stage is not Stage.DECODE for life, attempt in running)
+        num_replays = sum(attempt.stage is not Stage.DECODE for _, attempt in replays)
         for life in list(self._queue):
             if not members:
                 break

@@ -4,14 +4,17 @@ Every term comes from observed times, so there are no weights to tune. A cached 
 queue in front of it costs more than fetching or computing it elsewhere.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
 from ..engine.cost import StepCost
 from .life import Life, Route
 from .members import Member, Role
+from .prefix_index import matches
 
 _DECODE_HORIZON_TOKENS = 64  # beyond this, today's load says little
 
@@ -41,14 +44,15 @@ def pick_route(
         options.append(quote.handed_over(able, decoders))
     if life.num_attempts:  # a replay's KV may be on a decode worker
         options.append(quote.alone(decoders))
-    elif local_prefill and (spare_ms := quote.spare_ms(decoders)):
-        options.append(quote.between_streams(spare_ms))
+    elif local_prefill and (option := quote.between_streams(decoders)):
+        options.append(option)
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
-def _cheapest(costs_ms: dict[Member, float]) -> tuple[float, Member]:
-    least_ms = min(costs_ms.values())
-    tied = [member for member, cost_ms in costs_ms.items() if cost_ms == least_ms]
+def _cheapest(members: Sequence[Member], costs_ms: list[float]) -> tuple[float, Member]:
+    """Among equals, the one that was sent a request longest ago."""
+    least_ms = min(costs_ms)
+    tied = compress(members, map(least_ms.__eq__, costs_ms))
     return least_ms, min(tied, key=attrgetter("last_dispatch"))
 
 
@@ -68,23 +72,20 @@ class _Quote:
         anybody = next(iter(holders))
         self._block_size = anybody.info.block_size
         keys = life.keys
-        self._num_blocks = len(keys)
         self.keys_in_sight = anybody.window.in_sight(keys, len(life.tokens))
         self._reusable = [] if life.request.score_prompt else keys[: (len(life.tokens) - 1) // self._block_size]
         self._num_horizon_tokens = min(life.num_tokens_left - 1, _DECODE_HORIZON_TOKENS)
-        # Most workers have the same few blocks of a prompt. So each match is the next one's guess, and is priced once.
-        self._num_cached: dict[Member, int] = {}
-        num_cached = num_held = 0
-        holder = None
-        for member in holders:
-            num_cached = self._num_cached[member] = member.index.num_matching(self._reusable, num_cached)
+        self._num_cached = dict(zip(holders, matches([h.index for h in holders], self._reusable), strict=True))
+        # Most workers have none of a prompt, or the same few blocks, so each length is priced once.
+        hits = set(self._num_cached.values())
+        num_held, holder = 0, None
+        for member, num_cached in self._num_cached.items():
             if num_cached > num_held and (num_fetchable := member.index.num_fetchable(self._reusable)) > num_held:
                 num_held, holder = num_fetchable, member
-        self._streams_ms = {member: sum(member.decode_ms.values()) for member in holders}  # in each step
-        self._starts: dict[int, _Start] = {}
-        for num_cached in set(self._num_cached.values()):
-            own = self._start(num_cached, num_cached, 0.0, None)
-            self._starts[num_cached] = self._better(own, num_cached, num_held, prices.block_ms, holder)
+        self._starts = {
+            hit: self._better(self._start(hit, hit, 0.0, None), hit, num_held, prices.block_ms, holder) for hit in hits
+        }
+        self._fetch_ms = {hit: min(len(keys) - hit, len(self.keys_in_sight)) * prices.block_ms for hit in hits}
 
     def start(self, member: Member) -> _Start:
         num_cached = self._num_cached[member]
@@ -106,43 +107,35 @@ class _Quote:
         start = self.start(prefiller)
         return Route(prefiller, decoder, start.num_tokens, start.holder)
 
-    def prefill_ms(self, members: Iterable[Member]) -> dict[Member, float]:
-        starts, num_cached = self._starts, self._num_cached
-        return {
-            member: sum(member.prefill_ms.values())
-            + (self.start(member) if member.index.tiered else starts[num_cached[member]]).cost_ms
-            for member in members
-        }
-
-    def fetch_ms(self, members: Iterable[Member]) -> dict[Member, float]:
-        most, block_ms = len(self.keys_in_sight), self.prices.block_ms
-        by_hit = {num_cached: min(self._num_blocks - num_cached, most) * block_ms for num_cached in self._starts}
-        return {member: by_hit[self._num_cached[member]] for member in members}
-
-    def spare_ms(self, members: Iterable[Member]) -> dict[Member, float]:
-        """What its streams leave of a step, for those where they leave any."""
-        room_ms, streams_ms = self.prices.step_limit_ms - self.prices.step.base_ms, self._streams_ms
-        return {member: room_ms - streams_ms[member] for member in members if streams_ms[member] < room_ms}
-
     def alone(self, members: Sequence[Member]) -> tuple[float, Route]:
-        return self._local(self.prefill_ms(members))
-
-    def between_streams(self, spare_ms: dict[Member, float]) -> tuple[float, Route]:
-        """On a decode worker, where a prompt that overflows a step's spare time also sits through the rest of it."""
-        step_ms, prefill_ms = self.prices.step_limit_ms, self.prefill_ms(spare_ms).items()
-        return self._local(
-            {member: ms // spare_ms[member] * step_ms + ms % spare_ms[member] for member, ms in prefill_ms}
-        )
-
-    def handed_over(self, prefillers: Sequence[Member], decoders: Sequence[Member]) -> tuple[float, Route]:
-        prefill_ms, prefiller = _cheapest(self.prefill_ms(prefillers))
-        decode_ms, decoder = self._cheapest_to_decode(self.fetch_ms(decoders))
-        return prefill_ms + decode_ms, self.route(prefiller, decoder)
-
-    def _local(self, prefill_ms: dict[Member, float]) -> tuple[float, Route]:
-        cost_ms, member = self._cheapest_to_decode(prefill_ms)
+        cost_ms, member = self._cheapest_to_decode(members, self._prefill_ms(members))
         return cost_ms, self.route(member, member)
 
-    def _cheapest_to_decode(self, before_ms: dict[Member, float]) -> tuple[float, Member]:
-        streams_ms, num_tokens = self._streams_ms, self._num_horizon_tokens
-        return _cheapest({member: ms + streams_ms[member] * num_tokens for member, ms in before_ms.items()})
+    def between_streams(self, members: Sequence[Member]) -> tuple[float, Route] | None:
+        """On a decode worker, where a prompt that overflows a step's spare time also sits through the rest of it."""
+        step_ms = self.prices.step_limit_ms
+        room_ms = step_ms - self.prices.step.base_ms
+        waits_ms = [
+            ms // spare_ms * step_ms + ms % spare_ms if (spare_ms := room_ms - member.decode_ms.total) > 0 else inf
+            for member, ms in zip(members, self._prefill_ms(members), strict=True)
+        ]
+        cost_ms, member = self._cheapest_to_decode(members, waits_ms)
+        return (cost_ms, self.route(member, member)) if cost_ms < inf else None
+
+    def handed_over(self, prefillers: Sequence[Member], decoders: Sequence[Member]) -> tuple[float, Route]:
+        prefill_ms, prefiller = _cheapest(prefillers, self._prefill_ms(prefillers))
+        fetch_ms, num_cached = self._fetch_ms, self._num_cached
+        decode_ms, decoder = self._cheapest_to_decode(decoders, [fetch_ms[num_cached[member]] for member in decoders])
+        return prefill_ms + decode_ms, self.route(prefiller, decoder)
+
+    def _prefill_ms(self, members: Sequence[Member]) -> list[float]:
+        starts, num_cached = self._starts, self._num_cached
+        return [
+            member.prefill_ms.total
+            + (self.start(member) if member.index.tiered else starts[num_cached[member]]).cost_ms
+            for member in members
+        ]
+
+    def _cheapest_to_decode(self, members: Sequence[Member], before_ms: list[float]) -> tuple[float, Member]:
+        num_tokens, pairs = self._num_horizon_tokens, zip(members, before_ms, strict=True)
+        return _cheapest(members, [ms + member.decode_ms.total * num_tokens for member, ms in pairs])
