@@ -1,10 +1,13 @@
 """What the simulator predicts from `kvbaton tune`'s profile, beside what a real cluster then does.
 
-Every prediction is made before anything is measured, and the profile runs none of these workloads.
+The profile runs none of these workloads. Each round profiles, predicts and then measures, so that a drift in the
+machine's speed falls on both sides, and each figure is the median over the rounds.
 """
 
 import argparse
+import sys
 import tempfile
+from itertools import product
 from statistics import median
 
 from kvbaton import Cluster
@@ -38,15 +41,15 @@ def predict(config, machine):
     return runs
 
 
-def measure(config, num_rounds):
-    runs = {(name, ratio): [] for name in WORKLOADS for ratio in RATIOS}
+def measure(config):
+    runs = {}
     with tempfile.TemporaryDirectory() as state, Cluster.start(model=config.model, state_dir=state) as cluster:
         target = Target.find(cluster.url)
         target.run(open_workload("300:16", 4, 1))  # the links open, and the workers see real steps
-        for name, ratio in list(runs) * num_rounds:
+        for name, ratio in product(WORKLOADS, RATIOS):
             cluster.client.set_ratio(ratio)
-            runs[name, ratio].append(summarize(WORKLOADS[name], target.run(WORKLOADS[name]), config.slo))
-            assert not runs[name, ratio][-1].failed
+            runs[name, ratio] = summarize(WORKLOADS[name], target.run(WORKLOADS[name]), config.slo)
+            assert not runs[name, ratio].failed
     return runs
 
 
@@ -55,8 +58,10 @@ def table(predicted, measured):
     rows[0] += ["1:1 / colocated", "measured"]
     for name in WORKLOADS:
         for title, read in FIGURES.items():
-            ours = [read(predicted[name, ratio]) for ratio in RATIOS]
-            real = [median(map(read, measured[name, ratio])) for ratio in RATIOS]
+            ours, real = (
+                [median(read(runs[name, ratio]) for runs in rounds) for ratio in RATIOS]
+                for rounds in (predicted, measured)
+            )
             cells = [
                 cell for a, b in zip(ours, real, strict=True) for cell in (figure(a), figure(b), f"{a / b - 1:+.0%}")
             ]
@@ -67,12 +72,16 @@ def table(predicted, measured):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=1, help="each measured figure is the median over these")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     config = Config.parse({"model": options.model, "workers": 2})
-    machine = profile_here(config)
-    predicted = predict(config, machine)
-    print(machine, table(predicted, measure(config, options.rounds)), sep="\n\n")
+    predicted, measured = [], []
+    for _ in range(options.rounds):
+        machine = profile_here(config)
+        predicted.append(predict(config, machine))
+        measured.append(measure(config))
+        print(machine, table(predicted[-1:], measured[-1:]), sep="\n", file=sys.stderr)
+    print(table(predicted, measured))
 
 
 if __name__ == "__main__":

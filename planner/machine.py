@@ -15,16 +15,15 @@ class Machine:
     cost: StepCost
     block_ms: float  # to move one block to another worker
     max_positions: int = 1 << 30
-    crowded_cost: StepCost | None = None  # while all the others are stepping too, if that slows it
+    crowding: float = 1.0  # how many times longer a step takes while all the other workers are stepping too
     overlap: float = 1.0  # see `step_ms`
     entry_ms: float = 2.0  # what HTTP adds to a first token
+    shares_reads: bool = False  # a prefix that a step's rows have in common is read once
 
-    def cost_beside(self, busy_share: float) -> StepCost:
-        """While that share of the other workers are stepping."""
-        if self.crowded_cost is None:
-            return self.cost
-        pairs = zip(self.cost, self.crowded_cost, strict=True)
-        return StepCost(*(alone + (crowded - alone) * busy_share for alone, crowded in pairs))
+    def time_ms(self, plan: StepPlan) -> float:
+        """Of a step, with the other workers idle."""
+        num_shared = _num_shared_blocks(plan) * self.info.block_size if self.shares_reads else 0
+        return step_ms(self.cost, self.overlap, plan) - num_shared * self.cost.key_ms
 
 
 def plan_of(num_rows: int, start: int, num_tokens: int) -> StepPlan:
@@ -43,6 +42,12 @@ def step_ms(cost: StepCost, overlap: float, plan: StepPlan) -> float:
 def _hidden_ms(cost: StepCost, overlap: float, plan: StepPlan) -> float:
     products_ms = cost.token_ms * sum(len(row.token_ids) for row in plan.rows)
     return float(cost.base_ms + products_ms - (cost.base_ms**overlap + products_ms**overlap) ** (1 / overlap))
+
+
+def _num_shared_blocks(plan: StepPlan) -> int:
+    """Those that an earlier row has already read."""
+    tables = [row.blocks for row in plan.rows]
+    return sum(map(len, tables)) - len(set().union(*tables))
 
 
 def fit(timings: Sequence[Timing], overlap: float) -> StepCost:

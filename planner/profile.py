@@ -1,7 +1,8 @@
 """Fits a `Machine` to a running cluster, from the times at which a few bursts of requests get their tokens.
 
 It is measured from outside, so the costs include all that slows a worker: the head, the client and other workers, where
-they share cores or memory. The bursts run first on one worker at a time, then on all at once.
+they share cores or memory. The bursts run on one worker at a time, then on all at once, and then again, so that
+a machine whose speed drifts does not bend the fit.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,7 @@ from .workload import Arrival, Workload
 
 _OUTPUT_TOKENS = 24
 _SHORT_TOKENS = 4
+_ROUNDS = 2
 _OVERLAPS = (1.0, 1.5, 2.0, 3.0, 5.0)
 _NO_LIMIT_MS = 3_600_000
 
@@ -67,7 +69,8 @@ def settings_to_profile(config: Config) -> dict[str, Any]:
 
 def profile(config: Config, url: str, set_ratio: Callable[[str], Mapping[str, Any]]) -> Machine:
     """The cluster at `url` runs `settings_to_profile(config)`, and `set_ratio` returns its status."""
-    status, target = set_ratio(f"{config.written_workers}:1"), Target.find(url)  # one decode worker
+    one_decoder = f"{config.written_workers}:1"
+    status, target = set_ratio(one_decoder), Target.find(url)
     if not target.takes_ids:
         raise StartError(f"{config.model} cannot be profiled, as its vocabulary is too small: use --gpu")
     workers, limit = status["workers"], status["max_model_len"]
@@ -81,18 +84,29 @@ def profile(config: Config, url: str, set_ratio: Callable[[str], Mapping[str, An
         chunk_tokens=config.chunk_tokens or defaults.CHUNK_TOKENS[device],
     )
     target.run(Workload((Arrival(0, min(info.chunk_tokens, limit - 2), 2),) * len(workers)))  # opens the links
-    alone = list(_bursts(target, info, limit, 1))
-    entry_ms = max(0.0, median(b.first_ms - b.decode_step()[1] for b in alone[:3]))
-    moved = max(alone, key=lambda burst: burst.num_prompt_tokens)  # only its last chunk's transfer is waited for
-    handoff_ms = max(0.0, moved.outcomes[0].waits_ms[1] - moved.decode_step()[1])
-    block_ms = handoff_ms / num_blocks_for(min(moved.num_prompt_tokens, info.chunk_tokens), info.block_size)
-    timings = [_timings(alone, info, entry_ms)]
-    if len(workers) > 1:
-        set_ratio(COLOCATED)
-        timings.append(_timings(list(_bursts(target, info, limit, len(workers))), info, entry_ms))
-    overlap = min(_OVERLAPS, key=lambda overlap: sum(_misfit(steps, overlap) for steps in timings))
-    cost, *crowded = (fit(steps, overlap) for steps in timings)
-    return Machine(info, cost, block_ms, limit, crowded[0] if crowded else None, overlap, entry_ms)
+    alone: list[_Burst] = []
+    together: list[_Burst] = []
+    for _ in range(_ROUNDS):
+        set_ratio(one_decoder)
+        alone += _bursts(target, info, limit, 1)
+        if len(workers) > 1:
+            set_ratio(COLOCATED)
+            together += _bursts(target, info, limit, len(workers))
+
+    lone = [burst for burst in alone if burst.num_rows == 1]
+    entry_ms = max(0.0, median(b.first_ms - b.decode_step()[1] for b in lone if b.num_prompt_tokens <= _SHORT_TOKENS))
+    # Only the transfer of a prompt's last chunk is waited for.
+    longest = max(burst.num_prompt_tokens for burst in lone)
+    handoff_ms = median(b.outcomes[0].waits_ms[1] - b.decode_step()[1] for b in lone if b.num_prompt_tokens == longest)
+    block_ms = max(0.0, handoff_ms) / num_blocks_for(min(longest, info.chunk_tokens), info.block_size)
+
+    timings, crowded = _timings(alone, info, entry_ms), _timings(together, info, entry_ms)
+    slowdowns = [ms / alone_ms for (_, ms), (_, alone_ms) in zip(crowded, timings, strict=False)]
+    crowding = max(1.0, median(slowdowns)) if slowdowns else 1.0
+    timings += [(plan, ms / crowding) for plan, ms in crowded]
+    overlap = min(_OVERLAPS, key=lambda overlap: _misfit(timings, overlap))
+    shares_reads = info.backend.startswith("cpu") and not config.kv.window
+    return Machine(info, fit(timings, overlap), block_ms, limit, crowding, overlap, entry_ms, shares_reads)
 
 
 def resized(machine: Machine, config: Config) -> Machine:

@@ -32,7 +32,7 @@ from ..engine.step import RowResult, RunnerInfo, StepPlan
 from ..engine.tables import BlockTables
 from ..transfer.link import Endpoint, Transfer
 from ..transfer.messages import Move, WorkerId
-from .machine import Machine, plan_of, step_ms
+from .machine import Machine, plan_of
 from .outcomes import Outcome
 from .workload import Workload
 
@@ -75,7 +75,7 @@ class _Fit(CostFit):
 
     def __init__(self, machine: Machine) -> None:
         plans = [plan_of(*shape) for shape in ((1, 0, 1), (1, 0, 64), (8, 0, 1), (1, 1024, 16), (1, 1024, 1))]
-        super().__init__((plan, step_ms(machine.cost_beside(1), machine.overlap, plan)) for plan in plans)
+        super().__init__((plan, machine.time_ms(plan) * machine.crowding) for plan in plans)
 
 
 class _Repeats(Speculation):
@@ -146,11 +146,12 @@ class _Host(Worker):
 
     def _launch(self, plan: StepPlan) -> None:
         world = self._world
-        num_busy = sum(host._running is not None for host in world.hosts) if world.machine.crowded_cost else 0
-        cost = world.machine.cost_beside(num_busy and num_busy / (len(world.hosts) - 1))
-        first_ms = step_ms(cost, world.machine.overlap, plan)
-        growth_ms = len(plan.rows) * (cost.key_ms + cost.pair_ms)  # each repeat has one more token to attend to
-        durations_ms = (first_ms + growth_ms * number for number in range(self._repeats.num_steps))
+        machine, slowdown = world.machine, 1.0
+        if machine.crowding > 1 and (num_busy := sum(host._running is not None for host in world.hosts)):
+            slowdown += (machine.crowding - 1) * num_busy / (len(world.hosts) - 1)
+        first_ms = machine.time_ms(plan)
+        growth_ms = len(plan.rows) * (machine.cost.key_ms + machine.cost.pair_ms)  # each repeat attends to one more
+        durations_ms = (slowdown * (first_ms + growth_ms * number) for number in range(self._repeats.num_steps))
         self._running, self._times_ms = plan, list(accumulate(durations_ms, initial=world.now_ms))
         world.at(self._times_ms[-1], self._collect, plan)
 

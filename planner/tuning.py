@@ -48,13 +48,13 @@ class Result:
 
 def capacity(machine: Machine, num_workers: int, workload: Workload) -> float:
     """Roughly the requests a second that the workers could finish, with no cache and no limits."""
-    cost = machine.cost_beside(1)
+    cost = machine.cost
     shared_ms = cost.base_ms / min(32, machine.info.max_batch)
     busy_ms = mean(
         cost.of_row(0, a.num_prompt_tokens) + a.num_output_tokens * (shared_ms + cost.of_row(a.num_prompt_tokens, 1))
         for a in workload.arrivals
     )
-    return 1000 * num_workers / busy_ms
+    return 1000 * num_workers / busy_ms / machine.crowding
 
 
 def num_requests_for(config: Config, machine: Machine, workload: Workload) -> int:

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from kvbaton.engine.config import Config
 from kvbaton.engine.cost import StepCost
@@ -49,6 +50,21 @@ def test_a_slow_decode_worker_that_helps_with_prompts_keeps_a_handoffs_first_gap
     run = simulate(config_of(), slow, synthetic("mixed", 80).scaled(0.25).at_rate(1))
     assert run.totals.blocks_moved and run.loads[1].prefill_tokens
     assert max(outcome.waits_ms[1] for outcome in run.outcomes) <= 100
+
+
+def test_workers_that_step_at_once_slow_each_other():
+    config, crowded = config_of(ratio="colocated"), replace(MACHINE, crowding=1.5)
+    alone, together = (
+        simulate(config, crowded, Workload((Arrival(0, 100, 200),) * n), every_step=True) for n in (1, 2)
+    )
+    assert together.outcomes[0].waits_ms[100] == pytest.approx(1.5 * alone.outcomes[0].waits_ms[100])
+
+
+def test_a_prefix_that_rows_share_is_read_once():
+    machine, plan = replace(MACHINE, shares_reads=True), plan_of(1, 70, 1)
+    rows = [structs.replace(plan.rows[0], blocks=blocks) for blocks in ((0, 1, 2), (0, 1, 3), (0, 4, 5), (6, 7, 8))]
+    plan = structs.replace(plan, rows=tuple(rows))
+    assert MACHINE.time_ms(plan) - machine.time_ms(plan) == pytest.approx(3 * 32 * COST.key_ms)
 
 
 def test_a_request_that_cannot_fit_fails_alone():
