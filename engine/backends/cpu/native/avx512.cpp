@@ -7,7 +7,11 @@ namespace kvbaton::avx512 {
 
 constexpr int kLanes = 16, kTileRows = 12;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
-KVBATON_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+// Given the intrinsic, GCC also picks forms that overwrite a factor, and then copies and spills in a tile's loop.
+KVBATON_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
 
 #include "kernels.h"
 
