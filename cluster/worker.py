@@ -65,7 +65,8 @@ class Worker:
         ):
             return None
         decoding = self._takes_handoffs or bool(self._decode.running) or self._receiver.expects_handoff
-        budget = Budget(self._fit.cost, self._slo, self._info.chunk_tokens, decoding, self._decode.has_newcomer)
+        hurried = self._decode.has_newcomer(within_tokens=self._info.chunk_tokens)
+        budget = Budget(self._fit.cost, self._slo, self._info.chunk_tokens, decoding, hurried)
         chosen, preempted = self._decode.plan(budget, self._prefill.starved)
         for sequence in preempted:
             self._num_preemptions += 1

@@ -29,9 +29,9 @@ class DecodeScheduler:
         """The priority of the handoff that is waiting for room. Nothing behind it may be admitted."""
         return self._waiting[0].priority if self._waiting else None
 
-    @property
-    def has_newcomer(self) -> bool:
-        return bool(self._newcomers)
+    def has_newcomer(self, within_tokens: int) -> bool:
+        """Whether a stream has just been handed over, or will be once its sender has computed this many more tokens."""
+        return any(self._receiver.num_unannounced(sequence) <= within_tokens for sequence in self._newcomers)
 
     def expect(self, sequence: Sequence) -> None:
         if not sequence.priority.background:

@@ -24,7 +24,7 @@ def step_limit_ms(cost: StepCost, slo: Slo, decoding: bool) -> float:
 
 class Budget:
     def __init__(self, cost: StepCost, slo: Slo, chunk_tokens: int, decoding: bool, hurried: bool) -> None:
-        """`hurried`: a stream is being handed over. It lands in mid-step, so its first gap spans two steps."""
+        """`hurried`: a handoff is about to end. It lands in mid-step, so its first gap spans two steps."""
         self.cost = cost
         self._left_ms = step_limit_ms(cost, slo, decoding) / (2 if hurried else 1) - cost.base_ms
         self._left_tokens = chunk_tokens

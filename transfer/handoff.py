@@ -78,6 +78,11 @@ class Receiver:
     def is_filling(self, sequence: Sequence) -> bool:
         return sequence.id in self._reserved
 
+    def num_unannounced(self, sequence: Sequence) -> int:
+        """The tokens that the sender has yet to compute."""
+        arrival = self._handoffs.get(sequence.id)
+        return arrival.num_tokens - arrival.num_announced if arrival else 0
+
     def expect(self, sequence: Sequence) -> None:
         self._handoffs[sequence.id] = _Arrival(sequence, sequence.keys_with_tail, len(sequence.tokens))
 

@@ -52,6 +52,13 @@ def test_a_slow_decode_worker_that_helps_with_prompts_keeps_a_handoffs_first_gap
     assert max(outcome.waits_ms[1] for outcome in run.outcomes) <= 100
 
 
+def test_a_decode_worker_takes_full_steps_until_a_handoff_is_near():
+    slow = replace(MACHINE, cost=StepCost(base_ms=25, row_ms=0.3, token_ms=1.5, key_ms=1e-3, pair_ms=4e-4))
+    long, short = simulate(config_of(), slow, Workload((Arrival(0, 2048, 8), Arrival(0.5, 116, 8)))).outcomes
+    assert short.waits_ms[0] < 5 * 70  # four steps of 29 tokens
+    assert max(long.waits_ms[1:]) <= 100
+
+
 def test_workers_that_step_at_once_slow_each_other():
     config, crowded = config_of(ratio="colocated"), replace(MACHINE, crowding=1.5)
     alone, together = (
