@@ -33,7 +33,8 @@ def since(before, status, name):
 
 @pytest.mark.parametrize("length", [96, 101])
 def test_eight_choices_take_one_prefill_and_one_handoff(client, length):
-    prompt, settings = tokens(length, length), {"max_tokens": 20, "temperature": 1, "ignore_eos": True}
+    # In float32 a batch rounds differently from a lone row. Few candidates make a draw near an edge unlikely.
+    prompt, settings = tokens(length, length), {"max_tokens": 20, "temperature": 1, "top_k": 4, "ignore_eos": True}
     before = client.status()
     choices = client.choices(prompt, 8, seed=7, **settings)
     after = client.status()
