@@ -214,6 +214,8 @@ class Config(Section):
     max_batch: AutoCount = None
     chunk_tokens: AutoCount = None
     local_prefill: Annotated[Literal["auto", "never"], BeforeValidator(_lowercase)] = "auto"
+    long_prefill: Annotated[Literal["auto", "never"], BeforeValidator(_lowercase)] = "auto"
+    cores: Annotated[Literal["shared", "divided"], BeforeValidator(_lowercase)] = "shared"
     slo: Slo = Slo()
     speculation: Speculation = Speculation()
     kv: Kv = Kv()

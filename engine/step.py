@@ -79,6 +79,7 @@ class RunnerInfo(Struct, frozen=True):
     max_draft_tokens: int = 0  # in one row; above 0 only with a depth of 1
     window: int | None = None  # the widest, if every layer slides: how many positions a token sees, its own included
     sink_tokens: int = 0  # how many first positions every token sees besides
+    shares_cores: bool = False  # with its node's other workers, so that each is faster while the others are idle
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
 
     @property
