@@ -1,23 +1,12 @@
 """The memory behind a KV pool, made so that another process on the same host or GPU can map it.
 
-On the CPU it is a file with no name, which the kernel frees with the last process that holds it, however that ends.
-A peer gets the descriptor like this, and only by knowing the secret in the owner's endpoint:
-
-    peer --TCP--> owner   the secret, then the address of a Unix socket that exists for this exchange alone
-    peer <-Unix-- owner   the descriptor, with the secret to show whose it is
-    peer <--TCP-- owner   done
+On the CPU it is a file with no name, which a peer gets only by knowing the secret in the owner's endpoint.
 """
 
-import contextlib
 import mmap
-import os
 import secrets
-import socket
-import sys
-import tempfile
 import weakref
-from collections.abc import Iterator
-from pathlib import Path
+from io import FileIO
 from typing import Literal
 
 import msgspec
@@ -26,12 +15,11 @@ from torch import Tensor
 
 from ..fetch.link import Endpoint
 from ..io import cuda
-from ..io.connection import Address, Connection, dial
+from ..io.connection import Address
 from ..io.copying import Copier, HostCopier
+from ..io.descriptors import fetch_files, offer_files, unnamed_file
 from ..io.listener import Listener
 from ..io.waiting import Deadline
-
-_ON_LINUX = hasattr(os, "memfd_create") and sys.platform == "linux"  # it also has socket addresses that are not files
 
 
 class _HostMapping(msgspec.Struct, frozen=True):
@@ -46,7 +34,7 @@ class PoolMemory:
     def __init__(self, device: Literal["cpu", "cuda"]) -> None:
         self.device = device
         self._bytes: Tensor | None = None  # until `allocate`: the pool's size is known only once the weights are loaded
-        self._descriptor: int | None = None  # of the file, on the CPU
+        self._file: FileIO | None = None  # on the CPU
         self._secret = secrets.token_bytes(32)
 
     @property
@@ -60,10 +48,10 @@ class PoolMemory:
         if self.device == "cuda":
             self._bytes = cuda.allocate(num_bytes, mmap.PAGESIZE)
             return self._bytes
-        self._descriptor = _unnamed_file()
-        weakref.finalize(self, os.close, self._descriptor)
-        os.ftruncate(self._descriptor, num_bytes)
-        self._bytes = _map(self._descriptor, num_bytes)
+        self._file = unnamed_file("kvbaton-pool")
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(num_bytes)
+        self._bytes = _map(self._file, num_bytes)
         return self._bytes
 
     def copier(self) -> Copier:
@@ -76,7 +64,8 @@ class PoolMemory:
         assert self._bytes is not None and pool.data_ptr() == self._bytes.data_ptr()
         if self.device == "cuda":
             return cuda.export(pool)
-        listener.serve(self._secret, self._hand_over)
+        assert self._file is not None
+        offer_files(listener, self._secret, [self._file])
         return msgspec.msgpack.encode(_HostMapping(self._secret, *pool.shape))
 
     def attach(self, peer: Endpoint, deadline: Deadline) -> Tensor:
@@ -85,51 +74,10 @@ class PoolMemory:
             assert self._bytes is not None
             return cuda.attach(peer.mapping, self._bytes.device)
         mapping = msgspec.msgpack.decode(peer.mapping, type=_HostMapping)
-        owner = Address(*peer.rendezvous, mapping.secret)
-        with dial(owner, deadline) as connection, _inbox() as (inbox, inbox_address):
-            connection.send(inbox_address, deadline)
-            connection.receive(bytes, deadline)
-            while True:  # the owner's datagram has arrived by now, and any other is not to be trusted
-                proof, descriptors, _, _ = socket.recv_fds(inbox, len(mapping.secret), 1)
-                try:
-                    if secrets.compare_digest(proof, mapping.secret):
-                        mapped = _map(descriptors[0], mapping.num_blocks * mapping.block_bytes)
-                        return mapped.view(mapping.num_blocks, mapping.block_bytes)
-                finally:
-                    for descriptor in descriptors:
-                        os.close(descriptor)
-
-    def _hand_over(self, connection: Connection, deadline: Deadline) -> None:
-        assert self._descriptor is not None
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as outbox:
-            outbox.settimeout(deadline.remaining_s)
-            outbox.connect(connection.receive(bytes, deadline))
-            socket.send_fds(outbox, [self._secret], [self._descriptor])
-        connection.send(b"done", deadline)
+        (file,) = fetch_files(Address(*peer.rendezvous, mapping.secret), deadline)
+        with file:
+            return _map(file, mapping.num_blocks * mapping.block_bytes).view(mapping.num_blocks, mapping.block_bytes)
 
 
-def _unnamed_file() -> int:
-    if _ON_LINUX:
-        return os.memfd_create("kvbaton-pool")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
-def _map(descriptor: int, num_bytes: int) -> Tensor:
-    return torch.frombuffer(mmap.mmap(descriptor, num_bytes), dtype=torch.uint8)
-
-
-@contextlib.contextmanager
-def _inbox() -> Iterator[tuple[socket.socket, bytes]]:
-    """A Unix socket to receive a descriptor on, and its address."""
-    name = f"kvbaton-{secrets.token_hex(8)}"
-    path = None if _ON_LINUX else Path(tempfile.gettempdir(), name)
-    address = os.fsencode(path or f"\0{name}")
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as inbox:
-        inbox.bind(address)
-        inbox.setblocking(False)
-        try:
-            yield inbox, address
-        finally:
-            if path:
-                path.unlink()
+def _map(file: FileIO, num_bytes: int) -> Tensor:
+    return torch.frombuffer(mmap.mmap(file.fileno(), num_bytes), dtype=torch.uint8)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from kvbaton.transfer.fetch.link import Transfer
-from kvbaton.transfer.links import memory
+from kvbaton.transfer.io import descriptors
 from kvbaton.transfer.links.memory import PoolMemory
 
 from .conftest import CPU, over
@@ -126,11 +126,11 @@ def test_a_pool_is_not_given_to_a_peer_without_the_secret(worker):
 def test_shared_memory_has_no_name_that_could_be_left_behind(monkeypatch, on_linux):
     with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a socket's address
         monkeypatch.setattr(tempfile, "tempdir", folder)
-        monkeypatch.setattr(memory, "_ON_LINUX", on_linux)
+        monkeypatch.setattr(descriptors, "_ON_LINUX", on_linux)
         threads = set(threading.enumerate())
         a, b = Worker("cpu", "node", 0), Worker("cpu", "node", 1)
         move(0, a, b, [1, 2], [4, 3])
-        assert os.fstat(a.links._mapped._memory._descriptor).st_nlink == 0
+        assert os.fstat(a.links._mapped._memory._file.fileno()).st_nlink == 0
         assert os.listdir(folder) == []  # noqa: PTH208
         a.close(), b.close()
         until(lambda: set(threading.enumerate()) <= threads)
