@@ -1,6 +1,7 @@
-"""A container's memory limit is what sizes pools, tiers and estimates."""
+"""A container's limits are what sizes pools, tiers, threads and estimates."""
 
 import json
+import os
 
 import psutil
 import pytest
@@ -54,6 +55,25 @@ def test_without_a_limit_it_is_the_machines_memory(cgroups):
     assert host.memory_bytes() == psutil.virtual_memory().total
     cgroups("4:memory:/\n0::/\n", {"memory.max": "max", "memory/memory.limit_in_bytes": 2**63 - 4096})
     assert host.memory_bytes() == psutil.virtual_memory().total
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "num_allowed", "num_cores"),
+    [
+        ("0::/\n", {"cpu.max": "max 100000"}, 64, 16),
+        ("0::/\n", {"cpu.max": "max 100000"}, 3, 3),
+        ("0::/\n", {"cpu.max": "450000 100000"}, 64, 4),
+        ("0::/\n", {"cpu.max": "50000 100000"}, 64, 1),
+        ("0::/pod/app\n", {"pod/cpu.max": "100000 50000", "pod/app/cpu.max": "800000 100000"}, 64, 2),
+        ("2:cpu,cpuacct:/job\n", {"cpu/job/cpu.cfs_quota_us": 600000, "cpu/job/cpu.cfs_period_us": 100000}, 64, 6),
+        ("2:cpu,cpuacct:/\n", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 64, 16),
+    ],
+)
+def test_cores_are_limited_by_quotas_and_affinity(cgroups, monkeypatch, own, files, num_allowed, num_cores):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(num_allowed)), raising=False)
+    cgroups(own, files)
+    assert host.num_cores() == num_cores
 
 
 def test_the_default_pool_is_a_share_of_the_limit(container, llama):
