@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from .backends.cpu.sharing import Sharing
+
 
 class RankGroup(Protocol):
     """The ranks of one tensor-parallel worker. All of them make the same calls in the same order."""
@@ -26,7 +28,8 @@ class RankGroup(Protocol):
 @dataclass(frozen=True)
 class Placement:
     device: Literal["cpu", "cuda"]
-    num_threads: int
+    num_threads: int  # its part of the node's cores, for a backend that cannot share them
     memory_share: float  # this rank's share of its device, for `kv.memory: auto`
     vector_path: str | None  # of the native CPU kernels; None is the reference backend
     group: RankGroup | None = None
+    sharing: "Sharing | None" = None  # with its neighbours, under `cores: shared`

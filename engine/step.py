@@ -1,5 +1,6 @@
 """The plain data that passes between a worker's schedulers and its runner, and the runner's contract."""
 
+from collections.abc import Callable
 from typing import NewType, Protocol
 
 from msgspec import Struct
@@ -10,6 +11,9 @@ from .request import Logprobs, Sampling
 BlockId = NewType("BlockId", int)
 SequenceId = NewType("SequenceId", int)
 WorkerId = NewType("WorkerId", int)  # never reused: a replacement is a new peer
+
+StepClock = Callable[[], float]
+"""What steps are timed by, in seconds. On shared cores it is core time: it runs slow while neighbours hold some."""
 
 
 class SampleRequest(Struct, frozen=True):
@@ -79,8 +83,12 @@ class RunnerInfo(Struct, frozen=True):
     max_draft_tokens: int = 0  # in one row; above 0 only with a depth of 1
     window: int | None = None  # the widest, if every layer slides: how many positions a token sees, its own included
     sink_tokens: int = 0  # how many first positions every token sees besides
-    shares_cores: bool = False  # with its node's other workers, so that each is faster while the others are idle
+    num_shared_cores: int = 0  # that it and its neighbours take turns on. Its step costs are then for all of them
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
+
+    @property
+    def shares_cores(self) -> bool:
+        return self.num_shared_cores > 0
 
     @property
     def max_length(self) -> int | None:

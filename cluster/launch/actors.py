@@ -1,6 +1,6 @@
 """One worker's Ray actors, a rank each, in a placement group of their own so that the worker can come and go alone.
 
-    place --> load --> serve --> stop
+    place --> (join_neighbours) --> load --> serve --> stop
 
 Workers spread: each goes to the node that has the fewest. From `place` until the worker joins a router, a frozen rank
 makes the current step raise StartError.
@@ -38,6 +38,7 @@ class WorkerActors:
         self.id = worker_id
         self.node_info: NodeInfo | None = None  # once placed
         self.has_joined = False  # any router
+        self._shared_files: Address | None = None  # where it offers them, once it has joined its neighbours
         self.num_absences = 0  # the router's views in a row that lacked this worker, while it was serving
         self._request = request
         self._timeouts = timeouts
@@ -81,6 +82,14 @@ class WorkerActors:
         self.node_info = node_infos[0]
         self._node = self.node_info.node
         return self.node_info
+
+    async def join_neighbours(self, workers: Collection["WorkerActors"]) -> None:
+        """Share cores and weights with the others on the node. Two that did this at once might miss each other."""
+        offers = [other._shared_files for other in workers if other._node == self._node and other._shared_files]
+        for actor in self._actors:
+            call = actor.join_neighbours.remote(offers, len(self._actors), self._timeouts.silence_s)
+            offers = [await self._guard(call)]
+        (self._shared_files,) = offers
 
     async def load(self, checkpoint: Checkpoint, config: Config, placement: Placement) -> RunnerInfo:
         needs_nccl = self._request.needs_nccl

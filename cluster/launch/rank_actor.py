@@ -1,19 +1,19 @@
 """The Ray actor that one rank runs in: a shell around `cluster/worker/rank.py`.
 
-    open --> download --> (open_rendezvous, on rank 0 of several) --> load --> serve
+    open --> (join_neighbours) --> download --> (open_rendezvous, on rank 0 of several) --> load --> serve
 
 Libraries read their environment on import, so nothing heavy is imported until `open` has set the user's. That is why
 each method imports what it needs.
 """
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import psutil
 import ray
 
+from ...engine import host
 from ...engine.config import Config
 from ...engine.model.spec import Checkpoint
 from ...engine.placement import Placement
@@ -23,6 +23,7 @@ from .heap import gc_frozen
 
 if TYPE_CHECKING:
     from ..worker.follower import FollowerRank
+    from ..worker.neighbours import SharedFiles
     from ..worker.rank import LeaderRank
 
 
@@ -40,6 +41,7 @@ class RankActor:
         self._rank = rank
         self._node: str = ray.get_runtime_context().get_node_id()
         self._host: str = ray.util.get_node_ip_address()
+        self._shared: SharedFiles | None = None
         self._loaded: LeaderRank | FollowerRank | None = None  # it cannot be returned, so it waits here for `serve`
 
     def ping(self) -> None:
@@ -51,7 +53,14 @@ class RankActor:
             from ...engine.runtime.load import vector_paths
             from ..worker import rank  # noqa: F401, so that all of the long-lived modules are frozen
 
-        return NodeInfo(self._node, _num_cores(), vector_paths())
+        return NodeInfo(self._node, host.num_cores(), vector_paths())
+
+    def join_neighbours(self, neighbours: Sequence[Address], num_ranks: int, timeout_s: float) -> Address:
+        """Returns where later ranks can join this one."""
+        from ..worker.neighbours import SharedFiles
+
+        self._shared = SharedFiles(neighbours, num_ranks, self._host, timeout_s)
+        return self._shared.address
 
     def download(self, checkpoint: Checkpoint, device: str, needs_nccl: bool) -> None:
         from ..worker.rank import download
@@ -68,6 +77,8 @@ class RankActor:
     ) -> RunnerInfo:
         from ..worker.rank import RankLocation, load_rank
 
+        if self._shared is not None:
+            placement = replace(placement, sharing=self._shared.open(self._rank, host.num_cores()))
         location = RankLocation(self._rank, self._node, self._host)
         self._loaded = load_rank(checkpoint, config, placement, location, rendezvous)
         return self._loaded.info
@@ -81,13 +92,3 @@ class RankActor:
             self._loaded.follow()
         else:
             self._loaded.serve(worker_id, key_root, router)
-
-
-def _num_cores() -> int:
-    """The physical cores that this process may use."""
-    from ray._private.utils import get_num_cpus  # it knows of container limits
-
-    limits = [get_num_cpus(), psutil.cpu_count(logical=False)]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    return int(min((limit for limit in limits if limit), default=1))

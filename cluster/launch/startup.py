@@ -47,7 +47,7 @@ async def start_cluster(config: Config, head_class: type, environment: Mapping[s
     try:
         nodes = await _start_processes(head, workers, environment, embedded)
         spec = WorkerSpec(request, environment, _best_common_vector_path(nodes), embedded)
-        infos = await asyncio.gather(*(spec.load(worker, head.spec, nodes) for worker in workers))
+        infos = await asyncio.gather(*(spec.load(worker, head.spec, workers) for worker in workers))
         key_root = infos[0].fingerprint
         if any(info.fingerprint != key_root for info in infos):
             raise StartError(f"the workers differ in their backends, or in the weights that are at {config.model}")

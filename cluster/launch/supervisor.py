@@ -6,8 +6,8 @@ The router decides which workers are out and how many there should be, and this 
 import asyncio
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 
 from ray.exceptions import RayError, RayTaskError
@@ -55,16 +55,24 @@ class WorkerSpec:
     environment: Mapping[str, str]
     vector_path: str | None
     embedded: bool  # whether Ray is, and so has only this node
+    _joining: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    async def load(self, worker: WorkerActors, head: HeadSpec, nodes: Sequence[NodeInfo]) -> RunnerInfo:
-        """Load a placed worker with its share of its node. `nodes` has an entry for each of the cluster's workers."""
+    async def load(self, worker: WorkerActors, head: HeadSpec, workers: Collection[WorkerActors]) -> RunnerInfo:
+        """Load a placed worker with its share of its node. `workers` are all of the cluster's."""
         assert head.checkpoint is not None and worker.node_info is not None
-        num_workers_here = sum(1 for node in nodes if node.node == worker.node_info.node)
-        num_ranks_here = num_workers_here * self.request.num_ranks
+        if head.config.cores == "shared" and self.request.device == "cpu" and self.vector_path is not None:
+            async with self._joining:
+                await worker.join_neighbours(workers)
+        num_ranks_here = self._num_workers_on(worker.node_info, workers) * self.request.num_ranks
         num_threads = max(1, worker.node_info.num_cores // num_ranks_here)
         memory_share = self.request.memory_share(num_ranks_here)
         placement = Placement(self.request.device, num_threads, memory_share, self.vector_path)
         return await worker.load(head.checkpoint, head.config, placement)
+
+    def _num_workers_on(self, node: NodeInfo, workers: Collection[WorkerActors]) -> int:
+        if self.embedded:  # those that are still being placed have no other node to go to
+            return len(workers)
+        return len([worker for worker in workers if worker.node_info and worker.node_info.node == node.node])
 
 
 class Supervisor:
@@ -153,15 +161,8 @@ class Supervisor:
         else:
             self._head.warn(f"starting worker {worker.id}")
         await asyncio.sleep(delay_s)
-        node = await worker.place(self._workers, self._spec.environment, timeout_s=None)  # a node may be on its way
-
-        nodes = []
-        for other in self._workers:
-            if other.node_info is not None:
-                nodes.append(other.node_info)
-            elif self._spec.embedded:  # it is still being placed, and this is the only node
-                nodes.append(node)
-        info = await self._spec.load(worker, self._head.spec, nodes)
+        await worker.place(self._workers, self._spec.environment, timeout_s=None)  # a node may be on its way
+        info = await self._spec.load(worker, self._head.spec, self._workers)
         if info.fingerprint != self._key_root:  # its blocks would be taken for those of the other workers
             raise StartError(
                 f"its backend, or the weights now at {self._head.spec.config.model}, differ from those that the "

@@ -32,6 +32,7 @@ from .health import TICK_S
 from .limits import check_length, check_queue
 from .load import LoadMeter
 from .membership import Membership
+from .neighbours import crowdings
 from .recovery import Fail, Replay, recover
 from .request_state import RequestId, RequestState
 from .routing import RouteCosts
@@ -303,13 +304,18 @@ class Router:
         self.balancer.reconfigure(self.config)
         self._membership.assign_roles(self.balancer.ratio, self.balancer.num_workers)
         slo = self.config.slo
-        for worker in self.workers.values():
-            self._send(worker.id, messages.Ping(slo.ttft_ms, slo.gap_ms, takes_handoffs=worker.role is Role.DECODE))
+        for worker, crowding in self._crowdings().items():
+            # By the worker's clock, the limits are those that it keeps even if every neighbour wakes in mid-step.
+            ping = messages.Ping(slo.ttft_ms / crowding, slo.gap_ms / crowding, worker.role is Role.DECODE)
+            self._send(worker.id, ping)
+
+    def _crowdings(self) -> dict[WorkerState, float]:
+        return crowdings(self.workers.values(), self.config.tensor_parallel)
 
     def _update_costs(self) -> None:
         # One set of costs for all: a worker that once looked slow would otherwise get no work to correct that with.
         if self.workers:
-            cost = StepCost.mean(worker.cost for worker in self.workers.values())
+            cost = StepCost.mean(worker.cost.times(crowding) for worker, crowding in self._crowdings().items())
             limit_ms = step_limit_ms(cost, self.config.slo, has_streams=True)
             self._costs = RouteCosts(cost, limit_ms, self._transfers.block_ms)
 

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 
-from ...engine.step import Runner
+from ...engine.step import Runner, StepClock
 from ...transfer.fetch.link import Links
 from ...transfer.fetch.messages import StartTransfer
 from ...transfer.fetch.tier import TierResult, Tiers
@@ -24,11 +24,12 @@ _RECONNECT_S = 0.2
 
 
 class WorkerDriver:
-    def __init__(self, worker: Worker, runner: Runner, links: Links, tiers: Tiers) -> None:
+    def __init__(self, worker: Worker, runner: Runner, links: Links, tiers: Tiers, clock: StepClock) -> None:
         self._worker = worker
         self._runner = runner
         self._links = links
         self._tiers = tiers
+        self._clock = clock
         self._changed = threading.Condition()  # the one lock
         self._router: Connection | None = None  # while connected
         self._link_commands: list[StartTransfer | RemovePeer] = []  # not yet passed on to the links
@@ -76,14 +77,14 @@ class WorkerDriver:
                         self._changed.wait()
                     continue
             if plan is not None:
-                launch_times_s.append(time.perf_counter())
+                launch_times_s.append(self._clock())
                 self._runner.launch(plan)
                 if len(launch_times_s) < self._runner.info.depth:
                     continue  # plan the next step while this one runs
             results = self._runner.collect()
             # A step that was queued behind another began only when that one ended.
             began_s = max(launch_times_s.popleft(), collected_s)
-            collected_s = time.perf_counter()
+            collected_s = self._clock()
             with self._changed:
                 self._worker.absorb(results, (collected_s - began_s) * 1000)
 

@@ -4,6 +4,7 @@ Ranks wait for each other within `timeouts.step_s`, except while they load, whic
 must therefore watch for one that is frozen (`cluster/launch/watchdog.py`), and end them all if one fails.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from ...engine.placement import Placement
 from ...engine.runtime.load import load_runner
 from ...engine.runtime.probe import probe
 from ...engine.scheduling.cost import CostFit
-from ...engine.step import Runner, RunnerInfo, WorkerId
+from ...engine.step import Runner, RunnerInfo, StepClock, WorkerId
 from ...transfer.io.connection import Address, Connection
 from ...transfer.io.listener import Listener
 from ...transfer.io.waiting import Deadline
@@ -50,21 +51,24 @@ class RankLocation:
 class LeaderRank:
     """Rank 0, which may be the only one. It runs the worker and talks to the router."""
 
-    def __init__(self, info: RunnerInfo, runner: Runner, leader: Leader, max_positions: int, claims: ExitStack) -> None:
+    def __init__(
+        self, info: RunnerInfo, runner: Runner, leader: Leader, max_positions: int, claims: ExitStack, clock: StepClock
+    ) -> None:
         """`runner` is `leader`, perhaps with speculation around it. `claims` are given up once the rank has served."""
         self.info = info
         self._runner = runner
         self._leader = leader
         self._max_positions = max_positions
         self._claims = claims
+        self._clock = clock
         self._driver: WorkerDriver | None = None  # while serving
 
     def serve(self, worker_id: WorkerId, key_root: bytes, router: Address) -> None:
         """Work until `stop`, or until a follower is lost. The followers must be following, as this runs steps."""
         with self._claims, closing(self._leader):
-            fit = CostFit(probe(self._runner, self._max_positions))
+            fit = CostFit(probe(self._runner, self._max_positions, self._clock))
             worker = Worker(worker_id, self._runner.info, key_root, fit, self._leader.contents)
-            self._driver = WorkerDriver(worker, self._runner, links=self._leader, tiers=self._leader)
+            self._driver = WorkerDriver(worker, self._runner, links=self._leader, tiers=self._leader, clock=self._clock)
             self._leader.listen(on_loss=self.stop)
             self._driver.run(router)
 
@@ -118,13 +122,14 @@ def load_rank(
         followers = _meet_followers(group, rendezvous, placement, step_s)
 
     leader = Leader(runner, links, tiers, followers)
+    clock = placement.sharing.core_time_s if placement.sharing else time.perf_counter
     worker_runner: Runner = leader
     if proposer is not None:
-        worker_runner = SpeculativeRunner(leader, proposer, config.speculation.tokens)
+        worker_runner = SpeculativeRunner(leader, proposer, config.speculation.tokens, clock)
     max_positions = checkpoint.spec.max_positions
     notices = (*runner.info.notices, *_size_notices(config, runner.info, runner.pool.nbytes, max_positions))
     info = msgspec.structs.replace(runner.info, notices=notices)
-    return LeaderRank(info, worker_runner, leader, max_positions, claims)
+    return LeaderRank(info, worker_runner, leader, max_positions, claims, clock)
 
 
 def _claim_disk_number(config: Config, placement: Placement, is_leader: bool, claims: ExitStack) -> int:

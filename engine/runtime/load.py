@@ -166,6 +166,7 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
         depth=2 if can_overlap_steps else 1,
         window=shard.model.window,
         sink_tokens=shard.model.sink_tokens,
+        num_shared_cores=selection.num_shared_cores,
         notices=selection.notices,
     )
     selection.backend.attach(pool, model.codec)

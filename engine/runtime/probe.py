@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from ..kv.keys import num_blocks_for
 from ..request import Sampling
-from ..step import BlockId, Row, Runner, SampleRequest, SequenceId, StepPlan
+from ..step import BlockId, Row, Runner, SampleRequest, SequenceId, StepClock, StepPlan
 
 
-def probe(runner: Runner, max_positions: int) -> Iterator[tuple[StepPlan, float]]:
+def probe(runner: Runner, max_positions: int, clock: StepClock = time.perf_counter) -> Iterator[tuple[StepPlan, float]]:
     """Time a few steps of different shapes on the empty pool. This also warms the runner up."""
     info = runner.info
     max_length = min(max_positions, info.num_blocks * info.block_size)
@@ -33,11 +33,11 @@ def probe(runner: Runner, max_positions: int) -> Iterator[tuple[StepPlan, float]
         plan_of(num_rows=1, start=far_start, num_tokens=1),
     ]
     for plan in plans:
-        yield plan, min(_time_ms(runner, plan) for _ in range(2))  # a shape's first step may pay for set-up
+        yield plan, min(_time_ms(runner, plan, clock) for _ in range(2))  # a shape's first step may pay for set-up
 
 
-def _time_ms(runner: Runner, plan: StepPlan) -> float:
-    began_s = time.perf_counter()
+def _time_ms(runner: Runner, plan: StepPlan, clock: StepClock) -> float:
+    began_s = clock()
     runner.launch(plan)
     runner.collect()
-    return (time.perf_counter() - began_s) * 1000
+    return (clock() - began_s) * 1000

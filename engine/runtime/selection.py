@@ -26,6 +26,7 @@ class Selection:
     torch_device: str
     notices: tuple[str, ...]  # what start-up should tell the user
     has_gpu_kernels: bool = False  # the backend is a CudaBackend, which is imported only where Triton runs
+    num_shared_cores: int = 0  # as in `RunnerInfo`
 
 
 def vector_paths() -> list[str]:
@@ -92,7 +93,8 @@ def _select_for_cpu(model_name: str, layout: KvLayout, placement: Placement) -> 
     stored_dtype = layout.shard.model.dtype
     if stored_dtype != layout.dtype:
         notices = (f"the {stored_dtype} weights of {model_name} run in bfloat16",)
-    return Selection(CpuBackend(layout, path, placement.num_threads, placement.group), layout, "cpu", notices)
+    num_shared_cores = placement.sharing.num_cores if placement.sharing else 0
+    return Selection(CpuBackend(layout, path, placement), layout, "cpu", notices, num_shared_cores=num_shared_cores)
 
 
 def _fall_back(layout: KvLayout, torch_device: str, placement: Placement, reason: str) -> Selection:

@@ -20,6 +20,9 @@ class StepCost(NamedTuple):
         attention_ms = self.key_ms * (start + num_tokens) + self.pair_ms * num_tokens * (start + num_tokens / 2)
         return self.row_ms + self.token_ms * num_tokens + attention_ms
 
+    def times(self, factor: float) -> "StepCost":
+        return StepCost(*(term * factor for term in self))
+
     @classmethod
     def mean(cls, costs: Iterable["StepCost"]) -> "StepCost":
         return cls(*(sum(column) / len(column) for column in zip(*costs, strict=True)))

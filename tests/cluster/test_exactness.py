@@ -54,6 +54,8 @@ def expected(checkpoint):
         ("a", None, {"chunk_tokens": 1, "num_threads": 2}),
         ("aa", None, {"ratio": "colocated", "chunk_tokens": 17, "num_threads": 3}),
         ("aa", "shared_memory", {"chunk_tokens": 7}),
+        ("aaa", "shared_memory", {"cores": "shared", "num_threads": 4, "chunk_tokens": 9}),
+        ("aa", "shared_memory", {"cores": "shared", "num_threads": 2, "kv": {"block_size": 16, "memory": "72KiB"}}),
         ("ab", "gloo", {"chunk_tokens": 16}),
         ("abc", "gloo", {"ratio": "2:1", "max_batch": 2}),
         ("a", None, {"speculation": {"draft": "ngram"}}),

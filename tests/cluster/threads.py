@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from kvbaton.cluster.router.driver import RouterDriver
+from kvbaton.cluster.worker.neighbours import SharedFiles
 from kvbaton.cluster.worker.rank import RankLocation, load_rank
 from kvbaton.engine.config import Config
 from kvbaton.engine.placement import Placement
@@ -17,13 +18,14 @@ from kvbaton.transfer.links.group import open_rendezvous
 HOST = "127.0.0.1"
 
 
-def load_worker(checkpoint, config, node="a", num_threads=1):
-    """One worker's ranks, the leader first."""
+def load_worker(checkpoint, config, node="a", num_threads=1, files=None):
+    """One worker's ranks, the leader first. With `files`, they and their neighbours share `num_threads` cores."""
     num_ranks = config.tensor_parallel
-    placement = Placement("cpu", num_threads, 1.0, vector_paths()[0])
     rendezvous = open_rendezvous(HOST, num_ranks) if num_ranks > 1 else None
 
     def load(rank):
+        sharing = files.open(rank, num_threads) if files else None
+        placement = Placement("cpu", num_threads, 1.0, vector_paths()[0], sharing=sharing)
         return load_rank(checkpoint, config, placement, RankLocation(rank, node, HOST), rendezvous)
 
     with ThreadPoolExecutor(num_ranks) as pool:
@@ -37,6 +39,7 @@ async def running(checkpoint, nodes, num_threads=1, **settings):
         "model": "tiny",
         "workers": len(nodes),
         "local_prefill": "never",
+        "cores": "divided",
         "kv": {"block_size": 16, "memory": "1MiB"},
     }
     config = Config.parse(defaults | settings)
@@ -45,9 +48,14 @@ async def running(checkpoint, nodes, num_threads=1, **settings):
     driver = RouterDriver(config, checkpoint.spec.max_positions, 0)
     routing = asyncio.create_task(driver.run(listener, address.secret))
 
+    files = {}
+    if config.cores == "shared":
+        files = {node: SharedFiles([], config.tensor_parallel, HOST, 5) for node in set(nodes)}
     leaders, threads = [], []
     for worker_id, node in enumerate(nodes):
-        leader, *followers = await asyncio.to_thread(load_worker, checkpoint, config, node, num_threads)
+        leader, *followers = await asyncio.to_thread(
+            load_worker, checkpoint, config, node, num_threads, files.get(node)
+        )
         leaders.append(leader)
         threads.append(
             threading.Thread(target=leader.serve, args=(worker_id, leader.info.fingerprint, address), daemon=True)
@@ -64,3 +72,5 @@ async def running(checkpoint, nodes, num_threads=1, **settings):
     for thread in threads:
         thread.join()
     routing.cancel()
+    for shared in files.values():
+        shared.close()

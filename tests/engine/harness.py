@@ -32,9 +32,9 @@ def opened(model):
     return open_checkpoint(str(model), None)[0]
 
 
-def load(model, path, *, block_size=16, memory="4MiB", threads=1, group=None, kv=None, **settings):
+def load(model, path, *, block_size=16, memory="4MiB", threads=1, group=None, kv=None, sharing=None, **settings):
     config = Config(model=str(model), kv={"block_size": block_size, "memory": memory} | (kv or {}), **settings)
-    return load_runner(opened(model), config, Placement("cpu", threads, 0.5, path, group), poisoned)
+    return load_runner(opened(model), config, Placement("cpu", threads, 0.5, path, group, sharing), poisoned)
 
 
 def prompt(length, seed=0):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...kv.layout import KvLayout
 from ...model.spec import AttentionSpec, RopeSpec
-from ...placement import RankGroup
+from ...placement import Placement
 from ..base import Norm, QkNorms, Weight
 from ..batch import Batch
 from ..codec import Codec
@@ -21,6 +21,7 @@ from . import _native
 from .ops import AttentionShape, Kind, KvLayer, pack_op
 from .packing import PackedMatrix, Packer
 from .strips import decode_strips
+from .weight_memory import PrivateWeights
 
 _MIN_CAPACITY = 512  # tokens
 
@@ -70,15 +71,20 @@ class _Recording:
 
 
 class CpuBackend:
-    def __init__(self, layout: KvLayout, path: str, num_threads: int, group: RankGroup | None) -> None:
+    def __init__(self, layout: KvLayout, path: str, placement: Placement) -> None:
         self.name = f"cpu ({path})"
         self.kv_format = f"cpu 1 {path}"
         self._layout = layout
-        self._group = group
+        self._group = placement.group
         self._num_lanes = _native.paths()[path]
-        self._engine = _native.create(path, num_threads)
+        sharing = placement.sharing
+        if sharing is None:
+            self._engine = _native.create(path, placement.num_threads)
+            self._packer = Packer(self._num_lanes, PrivateWeights())
+        else:
+            self._engine = _native.create(path, sharing.num_cores, sharing.cores)
+            self._packer = Packer(self._num_lanes, sharing.weights)
         self._rope_ids = {rope: self._add_rope(rope) for rope in layout.shard.ropes}
-        self._packer = Packer(self._num_lanes)
         self._pool = torch.empty(0)
         self._codec: Codec | None = None
         self._recording = _Recording(capacity=0)

@@ -1,7 +1,5 @@
 """Lays weights out as the native matrix product reads them, which native/linear.h describes."""
 
-import contextlib
-import mmap
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base import Weight
+from .weight_memory import WeightMemory
 
 _CHUNK = 32  # kChunk of linear.h: a matrix's inputs are padded to a multiple of it
-_SLAB_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -23,18 +21,17 @@ class PackedMatrix:
 
 
 class Packer:
-    """Packs bfloat16 weights one after another, in the order that a step reads them, on huge pages if there are any."""
+    """Packs bfloat16 weights one after another, in the order that a step reads them."""
 
-    def __init__(self, num_lanes: int) -> None:
+    def __init__(self, num_lanes: int, memory: WeightMemory) -> None:
         self._num_lanes = num_lanes
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._memory = memory
 
     def pack(self, weight: Weight, gated: bool) -> PackedMatrix:
         num_rows, num_inputs = weight.data.shape
         input_pairs = _pad(weight.data, dim=1, multiple=_CHUNK).view(torch.int32)
         by_pair = self._by_panel(input_pairs, gated).mT  # [panels, pairs of inputs, columns]
-        panels = self._allocate(by_pair.nbytes).view(torch.int32).view(by_pair.shape)
-        panels.copy_(by_pair)
+        panels = self._memory.keep(by_pair)
         bias = None
         if weight.bias is not None:
             bias = self._by_panel(weight.bias.float(), gated)
@@ -46,16 +43,6 @@ class Packer:
             gates, ups = rows.chunk(2)
             return torch.cat([_grouped(gates, self._num_lanes), _grouped(ups, self._num_lanes)], dim=1)
         return _grouped(rows, 2 * self._num_lanes)
-
-    def _allocate(self, num_bytes: int) -> Tensor:
-        if num_bytes > len(self._free):
-            slab = mmap.mmap(-1, max(num_bytes, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)  # untouched pages cost nothing
-            with contextlib.suppress(AttributeError, OSError):
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(slab, dtype=torch.uint8)
-        taken = self._free[:num_bytes]
-        self._free = self._free[num_bytes:]
-        return taken
 
 
 def _grouped(rows: Tensor, group_size: int) -> Tensor:

@@ -140,7 +140,8 @@ struct Path {
 extern const Path avx512_bf16_path, avx512_path, avx2_path, portable_path;
 
 struct Engine {
-  Engine(const Path& path, int num_threads) : path(path), threads(num_threads), scratch(num_threads) {}
+  Engine(const Path& path, int num_threads, std::shared_ptr<Cores> cores)
+      : path(path), threads(num_threads, cores), scratch(num_threads) {}
 
   void reserve_scratch(size_t num_bytes) {
     for (Scratch& own : scratch) {

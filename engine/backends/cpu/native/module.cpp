@@ -13,7 +13,10 @@
 namespace kvbaton {
 namespace {
 
-constexpr char kCapsule[] = "kvbaton.Engine";
+using SharedCores = std::shared_ptr<Cores>;  // by a model's engine and its draft model's
+
+template <class Object>
+constexpr const char* kCapsule = std::is_same_v<Object, Engine> ? "kvbaton.Engine" : "kvbaton.Cores";
 
 // Best first.
 std::vector<const Path*> usable_paths() {
@@ -52,10 +55,24 @@ struct WithoutGil {
   ~WithoutGil() { PyEval_RestoreThread(state); }
 };
 
-// An "O&" converter.
-int to_engine(PyObject* capsule, void* engine) {
-  return (*static_cast<Engine**>(engine) = static_cast<Engine*>(PyCapsule_GetPointer(capsule, kCapsule))) != nullptr;
+template <class Object>
+PyObject* to_capsule(std::unique_ptr<Object> object) {
+  PyObject* capsule = PyCapsule_New(object.get(), kCapsule<Object>, [](PyObject* owner) {
+    delete static_cast<Object*>(PyCapsule_GetPointer(owner, kCapsule<Object>));
+  });
+  if (capsule) object.release();
+  return capsule;
 }
+
+// An "O&" converter.
+template <class Object>
+int from_capsule(PyObject* capsule, void* object) {
+  void* pointer = PyCapsule_GetPointer(capsule, kCapsule<Object>);
+  *static_cast<Object**>(object) = static_cast<Object*>(pointer);
+  return pointer != nullptr;
+}
+constexpr auto to_engine = from_capsule<Engine>;
+constexpr auto to_cores = from_capsule<SharedCores>;
 
 // Lists the tokens so that rows which start on the same block are side by side.
 void order_tokens(Batch& batch, const Array<int32_t>& row_starts) {
@@ -80,20 +97,33 @@ PyObject* paths(PyObject*) {
   return lanes_by_name;
 }
 
+PyObject* share_cores(PyObject* args) {
+  int file, num_cores;
+  if (!PyArg_ParseTuple(args, "ii", &file, &num_cores)) return nullptr;
+  require(num_cores > 0, "there must be at least one core");
+  return to_capsule(std::make_unique<SharedCores>(std::make_shared<Cores>(file, num_cores)));
+}
+
+PyObject* core_time(PyObject* args) {
+  SharedCores* cores;
+  if (!PyArg_ParseTuple(args, "O&", to_cores, &cores)) return nullptr;
+  return PyFloat_FromDouble((*cores)->core_time_s());
+}
+
+PyObject* allowance(PyObject* args) {
+  SharedCores* cores;
+  if (!PyArg_ParseTuple(args, "O&", to_cores, &cores)) return nullptr;
+  return PyLong_FromLong((*cores)->allowance());
+}
+
 PyObject* create(PyObject* args) {
   const char* name;
   int num_threads;
-  if (!PyArg_ParseTuple(args, "si", &name, &num_threads)) return nullptr;
+  SharedCores unshared, *cores = &unshared;
+  if (!PyArg_ParseTuple(args, "si|O&", &name, &num_threads, to_cores, &cores)) return nullptr;
   require(num_threads > 0, "there must be at least one thread");
-  for (const Path* path : usable_paths()) {
-    if (path->name != std::string(name)) continue;
-    auto engine = std::make_unique<Engine>(*path, num_threads);
-    PyObject* capsule = PyCapsule_New(engine.get(), kCapsule, [](PyObject* owner) {
-      delete static_cast<Engine*>(PyCapsule_GetPointer(owner, kCapsule));
-    });
-    if (capsule) engine.release();
-    return capsule;
-  }
+  for (const Path* path : usable_paths())
+    if (path->name == std::string(name)) return to_capsule(std::make_unique<Engine>(*path, num_threads, *cores));
   throw std::invalid_argument("this machine cannot run that vector path");
 }
 
@@ -163,9 +193,11 @@ PyObject* run(PyObject* args) {
     for (const char* packed = ops.begin(); packed < ops.end() && num_rows > 0; packed += sizeof(Op)) {
       Op op;
       std::memcpy(&op, packed, sizeof op);
+      engine->threads.claim_cores();
       engine->path.execute(*engine, op, num_rows);
       if (op.kind == Kind::keep) num_rows = int(engine->batch.outputs.size());
     }
+    engine->threads.release_cores();
   }
   Py_RETURN_NONE;
 }
@@ -186,7 +218,10 @@ PyObject* guarded(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {
     {"paths", guarded<paths>, METH_VARARGS, "The lanes of each vector path that this machine can run, best first."},
-    {"create", guarded<create>, METH_VARARGS, "A new engine, with its own threads."},
+    {"share_cores", guarded<share_cores>, METH_VARARGS, "This process's use of a host's table of leases."},
+    {"core_time", guarded<core_time>, METH_VARARGS, "Seconds, counted by the part of the shared cores in use."},
+    {"allowance", guarded<allowance>, METH_VARARGS, "How many of the shared cores an op would get now."},
+    {"create", guarded<create>, METH_VARARGS, "A new engine, with its own threads, and perhaps on shared cores."},
     {"add_rope", guarded<add_rope>, METH_VARARGS, "Give an engine a rotary embedding, and return its index for ops."},
     {"attach", guarded<attach>, METH_VARARGS, "Give an engine its KV pool."},
     {"prepare", guarded<prepare>, METH_VARARGS, "Set the batch that ops work on."},
