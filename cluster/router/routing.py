@@ -1,7 +1,9 @@
-"""Picks a request's workers by one cost in milliseconds: queue, uncached prefill, transfer and decode.
+"""Picks a request's workers by one cost in milliseconds: queue, uncached prefill, transfer, decode, and the delay to
+the streams that share its prompt's steps.
 
 Every term comes from observed times, so there are no weights to tune. A cached prefix attracts requests until the
-queue in front of it costs more than fetching or computing it elsewhere.
+queue in front of it costs more than fetching or computing it elsewhere. A prompt stays on its decode worker only if
+that saves it more time than it takes from the streams there.
 """
 
 from collections.abc import Collection, Sequence
@@ -15,7 +17,7 @@ from ...engine.scheduling.cost import StepCost
 from .prefix_index import num_matching_in_each
 from .request_state import RequestState
 from .route import Route
-from .worker_state import Role, WorkerState
+from .worker_state import Role, WorkerState, prompts_under_way
 
 _DECODE_HORIZON_TOKENS = 64  # beyond this, today's load says little
 
@@ -88,6 +90,8 @@ class RouteEstimator:
         any_worker = next(iter(workers))  # all have the same block size and window
         self._block_size = any_worker.info.block_size
 
+        self._prompts_under_way = prompts_under_way(workers)
+
         keys = state.keys
         self.keys_in_window = any_worker.window.in_window(keys, self._num_tokens)
         self._reusable_keys = [] if state.request.score_prompt else keys[: (self._num_tokens - 1) // self._block_size]
@@ -113,22 +117,23 @@ class RouteEstimator:
         """On a decode worker, in the time that its streams leave of each step. With none left, the cost is infinite."""
         step_ms = self._costs.step_limit_ms
         room_ms = step_ms - self._costs.step.base_ms
-        waits_ms = []
-        for worker, prefill_ms in zip(workers, self._prefill_ms(workers), strict=True):
+        costs_ms = []
+        for worker, own_ms in zip(workers, self._own_ms(workers), strict=True):
             spare_ms = room_ms - worker.decode_ms.total
             if spare_ms > 0:
-                num_whole_steps, rest_ms = divmod(prefill_ms, spare_ms)
-                waits_ms.append(num_whole_steps * step_ms + rest_ms)
+                num_whole_steps, rest_ms = divmod(worker.prefill_ms.total + own_ms, spare_ms)
+                costs_ms.append(num_whole_steps * step_ms + rest_ms + self._delay_ms(worker, own_ms))
             else:
-                waits_ms.append(inf)
-        cost_ms, worker = self._cheapest_to_decode(workers, waits_ms)
+                costs_ms.append(inf)
+        cost_ms, worker = self._cheapest_to_decode(workers, costs_ms)
         return _Option(cost_ms, self._route(worker, worker))
 
     def with_handoff(self, prefill_workers: Sequence[WorkerState], decode_workers: Sequence[WorkerState]) -> _Option:
         prefill_ms, prefill_worker = _cheapest(prefill_workers, self._prefill_ms(prefill_workers))
         handoffs_ms = [self._handoff_ms[self._num_cached[worker]] for worker in decode_workers]
         decode_ms, decode_worker = self._cheapest_to_decode(decode_workers, handoffs_ms)
-        return _Option(prefill_ms + decode_ms, self._route(prefill_worker, decode_worker))
+        own_step_ms = self._costs.step.base_ms  # on a decode worker, the prompt would join a step that runs anyway
+        return _Option(own_step_ms + prefill_ms + decode_ms, self._route(prefill_worker, decode_worker))
 
     def _route(self, prefill_worker: WorkerState, decode_worker: WorkerState) -> Route:
         start = self._start_on(prefill_worker)
@@ -137,13 +142,24 @@ class RouteEstimator:
     # Prefill.
 
     def _prefill_ms(self, workers: Sequence[WorkerState]) -> list[float]:
-        """For each worker, the time until it would have computed the prompts that it has, and then this one."""
-        costs_ms = []
-        for worker in workers:
-            # This loop is most of a decision's time, so a worker with no tiers is spared a call.
-            start = self._start_on(worker) if worker.index.tiered else self._starts[self._num_cached[worker]]
-            costs_ms.append(worker.prefill_ms.total + start.cost_ms)
-        return costs_ms
+        """For each worker, the time to compute the prompts that it has and then this one, plus the delay to others."""
+        return [
+            worker.prefill_ms.total + own_ms + self._delay_ms(worker, own_ms)
+            for worker, own_ms in zip(workers, self._own_ms(workers), strict=True)
+        ]
+
+    def _own_ms(self, workers: Sequence[WorkerState]) -> list[float]:
+        """For each worker, the time that this prompt alone would take."""
+        # This loop is much of a decision's time, so a worker with no tiers is spared a call.
+        return [
+            (self._start_on(worker) if worker.index.tiered else self._starts[self._num_cached[worker]]).cost_ms
+            for worker in workers
+        ]
+
+    def _delay_ms(self, worker: WorkerState, own_ms: float) -> float:
+        """What the prompt takes from the worker's running streams, each of which waits for all of its chunks."""
+        streams = worker.decode_ms
+        return own_ms * (len(streams) - len(self._prompts_under_way.intersection(streams))) if streams else 0.0
 
     def _start_on(self, worker: WorkerState) -> _PrefillStart:
         num_cached = self._num_cached[worker]

@@ -1,5 +1,6 @@
 """A worker as the router sees it: its role, its cache, its health, and the work that it has been sent."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from itertools import islice
 
@@ -82,3 +83,8 @@ class WorkerState:
             return True
         # It still fits if it shares that many blocks with the others, and those would be its first.
         return num_over <= len(keys) and all(key in unfetched for key in islice(keys, num_over))
+
+
+def prompts_under_way(workers: Iterable[WorkerState]) -> set[SequenceId]:
+    """The sequences that have some of their prompt left. Their streams are in `decode_ms`, but are not yet running."""
+    return {sequence_id for worker in workers for sequence_id, left_ms in worker.prefill_ms.items() if left_ms}
