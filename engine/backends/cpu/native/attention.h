@@ -40,18 +40,14 @@ template <int Rows>
 struct Score {
   __attribute__((noinline)) static void run(const Operand* queries, const Strips& strips, Range range, bool cold,
                                             float* scores) {
+    [[maybe_unused]] const ProductMode mode;
     const int last = range.end_strip() - 1, num_dims = strips.num_dims, values_offset = kLanes * num_dims;
     for (int strip = range.first_strip(); strip <= last; strip += 2) {
       const Bf16 *low = strips.at[strip], *high = strips.at[std::min(strip + 1, last)];
       const Bf16 *next_low = strips.at[std::min(strip + 2, last)], *next_high = strips.at[std::min(strip + 3, last)];
       Tile<Rows> tile;
       tile.clear();
-      if (strips.adds) {
-        KVBATON_UNROLL for (int row = 0; row < Rows; ++row) {
-          tile.sums[row][0] = load<Floats>(scores + row * kScoreStride + strip * kLanes);
-          tile.sums[row][1] = load<Floats>(scores + row * kScoreStride + (strip + 1) * kLanes);
-        }
-      }
+      if (strips.adds) tile.restore(scores + strip * kLanes, kScoreStride);
       KVBATON_PRAGMA(GCC unroll 1)
       for (int dim = 0; dim < num_dims; dim += 2) {
         const size_t offset = size_t(dim) * kLanes;
@@ -68,19 +64,17 @@ struct Score {
   }
 };
 
-// sums = sums * decays + weights x values.
+// sums += weights x values.
 template <int Rows>
 struct Mix {
-  __attribute__((noinline)) static void run(const Operand* weights, const Strips& strips, Range range,
-                                            const float* decays, float* sums, int sums_stride) {
+  __attribute__((noinline)) static void run(const Operand* weights, const Strips& strips, Range range, float* sums,
+                                            int sums_stride) {
+    [[maybe_unused]] const ProductMode mode;
     const int num_dims = strips.num_dims;
     for (int dim = 0; dim < num_dims; dim += kPanel) {
       const int high = dim + kLanes < num_dims ? kPanel : 0;  // an odd last vector is summed twice, into padding
       Tile<Rows> tile;
-      KVBATON_UNROLL for (int row = 0; row < Rows; ++row) {
-        tile.sums[row][0] = load<Floats>(sums + row * sums_stride + dim) * decays[row];
-        tile.sums[row][1] = load<Floats>(sums + row * sums_stride + dim + kLanes) * decays[row];
-      }
+      tile.restore(sums + dim, sums_stride);
       for (int strip = range.first_strip(); strip < range.end_strip(); ++strip) {
         const Bf16* values = strips.at[strip] + kLanes * num_dims + 2 * dim;
         const Operand *left = weights + strip * kLanes, *end = weights + std::min(range.end, (strip + 1) * kLanes);
@@ -318,9 +312,13 @@ class Team {
     }
     for (int row = 0; row < num_rows; ++row)
       decays[row] = softmaxes[row].rescale(scores + row * kScoreStride, all, seen[row]);
-    for (int row = 0; row < num_rows; ++row)
+    float* sums = sums_ + first_row * sums_stride_;
+    for (int row = 0; row < num_rows; ++row) {
       softmaxes[row].weigh(scores + row * kScoreStride, all, weights + row * kScoreStride);
-    with_rows<Mix>(num_rows, &weights[0], strips_, all, &decays[0], sums_ + first_row * sums_stride_, sums_stride_);
+      for (float *part = sums + row * sums_stride_, *end = part + sums_stride_; part < end; part += kLanes)
+        store(part, load<Floats>(part) * decays[row]);
+    }
+    with_rows<Mix>(num_rows, &weights[0], strips_, all, sums, sums_stride_);
   }
 
   const Op& op_;

@@ -14,6 +14,7 @@ struct Multiply {
   // While it works it prefetches from `ahead` on, `pace` bytes for each pair of inputs.
   __attribute__((noinline)) static void run(const Operand* left, const Bf16* panel, int depth, uintptr_t ahead,
                                             int pace, float* sums) {
+    [[maybe_unused]] const ProductMode mode;
     Tile<Rows> tile;
     tile.clear();
     for (int chunk = 0; chunk < depth; chunk += kChunk, left += kTileRows * kChunk) {

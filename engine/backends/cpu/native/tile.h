@@ -5,12 +5,32 @@
 
 constexpr int kPanel = 2 * kLanes;  // the columns of a tile
 
+// Lives for as long as a product's loop runs. vdpbf16ps takes subnormal inputs and results for zero, so the FMAs that
+// stand in for it must too. No other arithmetic may, so a function that has one does no other, and is never inlined.
+struct ProductMode {
+#ifdef KVBATON_FUSED_PAIRS
+  const uint32_t saved = _mm_getcsr();
+
+  KVBATON_INLINE ProductMode() { set(saved | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  KVBATON_INLINE ~ProductMode() { set(saved); }
+  // Unlike the intrinsic, this keeps the loop's loads and stores, and so its arithmetic, on their side.
+  static KVBATON_INLINE void set(uint32_t control) { asm volatile("vldmxcsr %0" : : "m"(control) : "memory"); }
+#endif
+};
+
 template <int Rows>
 struct Tile {
   Floats sums[Rows][2];
 
   KVBATON_INLINE void clear() {
     KVBATON_UNROLL for (int row = 0; row < Rows; ++row) sums[row][0] = sums[row][1] = Floats{};
+  }
+
+  KVBATON_INLINE void restore(const float* from, int stride) {
+    KVBATON_UNROLL for (int row = 0; row < Rows; ++row) {
+      sums[row][0] = load<Floats>(from + row * stride);
+      sums[row][1] = load<Floats>(from + row * stride + kLanes);
+    }
   }
 
   KVBATON_INLINE void save(float* to, int stride) const {
@@ -24,12 +44,15 @@ struct Tile {
   template <int Stride>
   KVBATON_INLINE void add_pair(const Operand* left, const Bf16* low, const Bf16* high) {
     const Words pairs[2] = {load<Words>(low), load<Words>(high)};
-#ifdef KVBATON_DOT_PAIRS
+#if defined(KVBATON_DOT_PAIRS)
     KVBATON_UNROLL for (int row = 0; row < Rows; ++row) {
       const Words pair = Words{} + load<uint32_t>(left + row * Stride);
       sums[row][0] = dot_pairs(sums[row][0], pair, pairs[0]);
       sums[row][1] = dot_pairs(sums[row][1], pair, pairs[1]);
     }
+#elif defined(KVBATON_FUSED_PAIRS)  // vdpbf16ps adds the second term first
+    add_term<Stride>(left + 1, Floats(pairs[0] & 0xffff0000), Floats(pairs[1] & 0xffff0000));
+    add_term<Stride>(left, Floats(pairs[0] << 16), Floats(pairs[1] << 16));
 #else
     add_term<Stride>(left, Floats(pairs[0] << 16), Floats(pairs[1] << 16));
     add_term<Stride>(left + 1, Floats(pairs[0] & 0xffff0000), Floats(pairs[1] & 0xffff0000));

@@ -40,8 +40,10 @@ KVBATON_INLINE void store_first(float* to, Floats value, int count) {
 }
 
 KVBATON_INLINE void store_operands(Operand* to, Floats value) {
-#ifdef KVBATON_DOT_PAIRS
+#if defined(KVBATON_DOT_PAIRS)
   store(to, to_bf16(value));
+#elif defined(KVBATON_FUSED_PAIRS)
+  store(to, round_to_bf16(value));
 #else
   store(to, value);
 #endif
