@@ -53,6 +53,7 @@ def is_in_file(tensor):
         start, end = (int(address, 16) for address in addresses.split("-"))
         if start <= tensor.data_ptr() < end:
             return permissions == "r--s"
+    return False
 
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
