@@ -1,13 +1,14 @@
-"""Keeps the garbage collector away from what a process loads once and keeps: torch and transformers, above all."""
+"""Tidies the heap of a process that loads much once and then runs for long."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 @contextmanager
 def gc_frozen() -> Iterator[None]:
-    """Exempt the objects made inside from all searches for cycles.
+    """Exempt the objects made inside, such as torch and transformers, from all searches for cycles.
 
     While the heap grows, those searches take a quarter of the time. Later, each full one would stall every stream.
     """
@@ -17,3 +18,9 @@ def gc_frozen() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def release_free_memory() -> None:
+    """glibc keeps what has been freed, which after loading a model is hundreds of megabytes of tensors."""
+    with suppress(AttributeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)

@@ -19,7 +19,7 @@ from ...engine.model.spec import Checkpoint
 from ...engine.placement import Placement
 from ...engine.step import RunnerInfo, WorkerId
 from ...transfer.io.connection import Address
-from .heap import gc_frozen
+from .heap import gc_frozen, release_free_memory
 
 if TYPE_CHECKING:
     from ..worker.follower import FollowerRank
@@ -81,6 +81,7 @@ class RankActor:
             placement = replace(placement, sharing=self._shared.open(self._rank, host.num_cores()))
         location = RankLocation(self._rank, self._node, self._host)
         self._loaded = load_rank(checkpoint, config, placement, location, rendezvous)
+        release_free_memory()
         return self._loaded.info
 
     def serve(self, worker_id: WorkerId, key_root: bytes, router: Address) -> None:
