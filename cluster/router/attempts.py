@@ -1,4 +1,4 @@
-"""The attempts under way: it starts each on its route, takes it through its stages, and ends it.
+"""The attempts under way: it starts each on its route, takes it through its phases, and ends it.
 
 This is the only place that sends a worker commands about a sequence, and that charges a worker for one. Whatever ends
 an attempt, `end` is what frees its workers.
@@ -16,7 +16,7 @@ from ...engine.step import SequenceId
 from ...transfer.fetch.coordinator import Send
 from ...transfer.fetch.link import link_between
 from ..messages import Announce, Prefill, Receive, Release
-from .request_state import Attempt, RequestState, Stage
+from .request_state import Attempt, Phase, RequestState
 from .route import Route
 from .worker_state import Role
 
@@ -69,7 +69,7 @@ class Attempts:
     def end(self, state: RequestState) -> None:
         attempt = state.attempt
         assert attempt is not None
-        if attempt.stage is not Stage.DECODE:
+        if attempt.phase is not Phase.DECODE:
             self._release_prompt(attempt)
         decode_worker = attempt.route.decode_worker
         del decode_worker.decode_ms[attempt.id]
@@ -102,15 +102,15 @@ class Attempts:
                 worker.unfetched(attempt.request.background).remove(attempt.keys)
                 self._send(worker.id, Release(attempt.id))
 
-    # The workers' events. A worker that recomputes a sequence repeats some, which the stage tells apart.
+    # The workers' events. A worker that recomputes a sequence repeats some, which the phase tells apart.
 
     def admitted(self, state: RequestState, num_cached_tokens: int, cost: StepCost, now_ms: float) -> None:
         attempt = state.attempt
         assert attempt is not None
-        if attempt.stage is not Stage.SENT:
+        if attempt.phase is not Phase.SENT:
             return
-        attempt.stage = Stage.PREFILL
-        state.trace = replace(state.trace, queue_ms=state.trace.queue_ms + state.end_stage(now_ms))
+        attempt.phase = Phase.PREFILL
+        state.trace = replace(state.trace, queue_ms=state.trace.queue_ms + state.end_phase(now_ms))
         if not state.has_output:
             state.trace = replace(state.trace, cached_tokens=num_cached_tokens)
         if attempt.fetches_early:
@@ -120,7 +120,7 @@ class Attempts:
     def computed(self, state: RequestState, num_tokens: int, cost: StepCost) -> None:
         attempt = state.attempt
         assert attempt is not None
-        if attempt.stage is not Stage.PREFILL:
+        if attempt.phase is not Phase.PREFILL:
             return
         attempt.route.prefill_worker.prefill_ms[attempt.id] = _prefill_ms(state, num_tokens, cost)
         if attempt.fetches_early and num_tokens:
@@ -132,14 +132,14 @@ class Attempts:
         if update.token_id is not None:
             state.tokens.append(update.token_id)
         state.num_deaths = 0
-        if attempt.stage is not Stage.PREFILL:
+        if attempt.phase is not Phase.PREFILL:
             return
 
-        state.trace = replace(state.trace, prefill_ms=state.trace.prefill_ms + state.end_stage(now_ms))
+        state.trace = replace(state.trace, prefill_ms=state.trace.prefill_ms + state.end_phase(now_ms))
         if not attempt.route.hands_off:
             self._begin_decode(attempt)
         elif update.finish is None:
-            attempt.stage = Stage.HANDOFF
+            attempt.phase = Phase.HANDOFF
             attempt.route.prefill_worker.prefill_ms[attempt.id] = 0.0
             if not attempt.fetches_early:
                 self._begin_handoff(state, attempt)
@@ -147,7 +147,7 @@ class Attempts:
 
     def received(self, state: RequestState, now_ms: float) -> None:
         assert state.attempt is not None
-        state.trace = replace(state.trace, handoff_ms=state.trace.handoff_ms + state.end_stage(now_ms))
+        state.trace = replace(state.trace, handoff_ms=state.trace.handoff_ms + state.end_phase(now_ms))
         self._begin_decode(state.attempt)
 
     def _begin_handoff(self, state: RequestState, attempt: Attempt) -> None:
@@ -157,7 +157,7 @@ class Attempts:
 
     def _begin_decode(self, attempt: Attempt) -> None:
         self._release_prompt(attempt)
-        attempt.stage = Stage.DECODE
+        attempt.phase = Phase.DECODE
 
 
 def _prefill_ms(state: RequestState, num_computed: int, cost: StepCost) -> float:

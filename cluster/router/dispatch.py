@@ -8,7 +8,7 @@ prompt that its sibling computes.
 from collections.abc import Collection, Iterable, Iterator
 
 from .recovery import is_suspect
-from .request_state import Attempt, RequestState, Stage
+from .request_state import Attempt, Phase, RequestState
 from .route import Route
 from .routing import RouteCosts, pick_route
 from .worker_state import WorkerState
@@ -43,7 +43,7 @@ def route_queue(
             continue
         elif sibling is not None:
             worker = sibling.route.decode_worker
-            has_prompt = sibling.stage is Stage.DECODE or not sibling.route.hands_off  # or is computing it
+            has_prompt = sibling.phase is Phase.DECODE or not sibling.route.hands_off  # or is computing it
             if has_prompt and worker in candidates:
                 yield state, Route.through(worker, worker, num_cached_tokens=len(state.tokens) - 1)
         else:

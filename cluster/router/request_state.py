@@ -24,7 +24,7 @@ from .worker_state import WorkerState
 RequestId = NewType("RequestId", int)
 
 
-class Stage(Enum):
+class Phase(Enum):
     SENT = auto()
     PREFILL = auto()
     HANDOFF = auto()
@@ -38,19 +38,19 @@ class Attempt:
     request: Request  # with the output so far
     keys: list[BlockKey]  # of the blocks that attention reads once the prompt is done
     fetches_early: bool  # the decode worker fetches while the prefill worker computes
-    stage: Stage = Stage.SENT
+    phase: Phase = Phase.SENT
 
     @property
     def open_legs(self) -> tuple[Leg, ...]:
         """The legs that the attempt still depends on."""
-        return self.route.legs[-1:] if self.stage is Stage.DECODE else self.route.legs
+        return self.route.legs[-1:] if self.phase is Phase.DECODE else self.route.legs
 
     @property
     def running_on(self) -> WorkerState | None:
         """The worker whose steps the attempt is part of."""
-        if self.stage is Stage.PREFILL:
+        if self.phase is Phase.PREFILL:
             return self.route.prefill_worker
-        if self.stage is Stage.DECODE:
+        if self.phase is Phase.DECODE:
             return self.route.decode_worker
         return None
 
@@ -68,7 +68,7 @@ class RequestState:
         self.draining_worker: WorkerState | None = None  # that has its KV, while it queues for a replay
         self.siblings: list[RequestState] = []  # the forks of its prompt, itself among them
         self._chain = chain
-        self._stage_began_ms = now_ms
+        self._phase_began_ms = now_ms
         self._delivered_trace: Trace | None = None
 
     @property
@@ -85,16 +85,16 @@ class RequestState:
 
     @property
     def is_decoding(self) -> bool:
-        return self.attempt is not None and self.attempt.stage is Stage.DECODE
+        return self.attempt is not None and self.attempt.phase is Phase.DECODE
 
     def remainder(self) -> Request:
         """The request that goes on from the tokens delivered so far."""
         return replace(self.request, output=tuple(self.tokens[len(self.request.prompt) :]))
 
-    def end_stage(self, now_ms: float) -> float:
-        """Start timing the next stage, and return how long the last one took."""
-        elapsed_ms = now_ms - self._stage_began_ms
-        self._stage_began_ms = now_ms
+    def end_phase(self, now_ms: float) -> float:
+        """Start timing the next phase, and return how long the last one took."""
+        elapsed_ms = now_ms - self._phase_began_ms
+        self._phase_began_ms = now_ms
         return elapsed_ms
 
     def with_trace(self, update: Update) -> Update:

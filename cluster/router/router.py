@@ -172,7 +172,7 @@ class Router:
 
     def _replay(self, state: RequestState, now_ms: float) -> None:
         self._attempts.end(state)
-        state.end_stage(now_ms)
+        state.end_phase(now_ms)
         self._enqueue(state)
         self.totals.replays += 1
 
