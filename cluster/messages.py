@@ -11,13 +11,22 @@ from ..engine.kv.keys import BlockKey
 from ..engine.request import Request, Update
 from ..engine.scheduling.cost import StepCost
 from ..engine.scheduling.sequence import PeerPrefix, Priority
-from ..engine.step import RunnerInfo, SequenceId, WorkerId
+from ..engine.scheduling.stage import StageSource
+from ..engine.step import Layers, RunnerInfo, SequenceId, WorkerId
 from ..transfer.fetch.link import Endpoint
 from ..transfer.fetch.messages import FetchCommand, FetchEvent, Message
 from ..transfer.fetch.tier import Tier
 from ..transfer.fetch.tier_index import TierStats
 
 # From the router.
+
+
+class StageOrder(Struct, frozen=True, array_like=True):
+    """Makes a prompt a stage of a pipeline, until `end`. Only the last stage goes on from there."""
+
+    layers: Layers
+    source: StageSource | None
+    end: int  # in blocks
 
 
 class Prefill(Message, frozen=True):
@@ -28,6 +37,21 @@ class Prefill(Message, frozen=True):
     priority: Priority
     hands_off: bool
     peer_prefix: PeerPrefix | None = None
+    stage: StageOrder | None = None
+
+
+class AdvanceStage(Message, frozen=True):
+    """How many blocks the stages before and after this one have computed."""
+
+    sequence_id: SequenceId
+    num_announced: int
+    num_taken: int
+
+
+class StopStage(Message, frozen=True):
+    """The pipeline is over: its last stage is to compute the rest of the prompt alone."""
+
+    sequence_id: SequenceId
 
 
 class Receive(Message, frozen=True):
@@ -71,7 +95,7 @@ class Ping(Message, frozen=True):
         return Slo(ttft_ms=self.ttft_ms, gap_ms=self.gap_ms)
 
 
-Command = Prefill | Receive | Announce | Release | RemovePeer | Ping | FetchCommand
+Command = Prefill | AdvanceStage | StopStage | Receive | Announce | Release | RemovePeer | Ping | FetchCommand
 
 # From a worker.
 
@@ -102,6 +126,12 @@ class Received(Message, frozen=True):
     complete: bool  # if not, this worker computes what it could not fetch
 
 
+class StageFailed(Message, frozen=True):
+    """A stage lacks room for its residuals, or could not fetch from the stage before."""
+
+    sequence_id: SequenceId
+
+
 class Heartbeat(Message, frozen=True):
     """Counters that tell a slow worker from a stuck one, and the worker's latest costs."""
 
@@ -114,7 +144,7 @@ class Heartbeat(Message, frozen=True):
 
 
 SequenceEvent = Admitted | Computed | Produced | Received
-Event = SequenceEvent | Heartbeat | FetchEvent
+Event = SequenceEvent | StageFailed | Heartbeat | FetchEvent
 
 
 class WorkerStats(Struct, frozen=True, array_like=True):

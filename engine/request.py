@@ -77,6 +77,7 @@ class Trace(Struct, frozen=True):
     prefill_ms: float = 0.0
     handoff_ms: float = 0.0
     cached_tokens: int = 0
+    pipeline_workers: tuple[int, ...] = ()  # that computed the prompt together, by layer; `prefill_worker` is the last
 
 
 class Update(Struct, frozen=True, omit_defaults=True):

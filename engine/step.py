@@ -1,6 +1,6 @@
 """The plain data that passes between a worker's schedulers and its runner, and the runner's contract."""
 
-from typing import NewType, Protocol
+from typing import NamedTuple, NewType, Protocol
 
 from msgspec import Struct
 
@@ -18,6 +18,37 @@ class SampleRequest(Struct, frozen=True):
     sampling: Sampling
     position: int  # how many output tokens come before this one
     history: tuple[int, ...] = ()  # prompt then output, given only when `sampling.needs_history`, or to draft from
+
+
+class Layers(NamedTuple):
+    """The layers that one stage of a pipeline runs: `start` up to `stop`, of the model's `total`."""
+
+    start: int
+    stop: int
+    total: int
+
+    @property
+    def share(self) -> float:
+        return (self.stop - self.start) / self.total
+
+    @property
+    def are_first(self) -> bool:
+        return self.start == 0
+
+    @property
+    def are_last(self) -> bool:
+        return self.stop == self.total
+
+
+class StageChunk(Struct, frozen=True):
+    """Makes a row run only some layers, and leave the other layers' KV as it is.
+
+    The row starts from its tokens' residuals, unless its layers are the first, and overwrites them with its own, unless
+    they are the last.
+    """
+
+    layers: Layers
+    residual_blocks: tuple[BlockId, ...]  # `RunnerInfo.num_residual_blocks` for each block that the row writes
 
 
 class Row(Struct, frozen=True):
@@ -42,12 +73,20 @@ class Row(Struct, frozen=True):
     num_score_logprobs: int = 0
     # Speculation: the runner may add this many draft tokens, and the table has room for them.
     max_draft_tokens: int = 0
+    # A pipeline's row is alone in its plan, and neither samples nor scores.
+    stage: StageChunk | None = None
 
 
 class StepPlan(Struct, frozen=True):
     rows: tuple[Row, ...]  # never empty; rows that decode come before chunks
     retired: tuple[SequenceId, ...] = ()  # gone from this worker, so whatever the sampler keeps for them can go
     copies: tuple[tuple[BlockId, BlockId], ...] = ()  # (source, target) of whole blocks, copied before any row runs
+
+    @property
+    def layer_share(self) -> float:
+        """The share of the model's layers that the step runs."""
+        stage = self.rows[0].stage
+        return 1.0 if stage is None else stage.layers.share
 
 
 class DraftResult(Struct, frozen=True):
@@ -81,6 +120,8 @@ class RunnerInfo(Struct, frozen=True):
     sink_tokens: int = 0  # how many first positions every token sees besides
     shares_cores: bool = False  # with its node's other workers, so that each is faster while the others are idle
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
+    num_layers: int = 1
+    num_residual_blocks: int = 0  # that hold the residuals of one block's tokens; 0 if not even one token's fit a block
 
     @property
     def max_length(self) -> int | None:

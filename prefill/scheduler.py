@@ -76,7 +76,7 @@ class PrefillScheduler:
         if sequence.status is not Status.PREFILL or sequence in plan.chunks:
             return
         start = sequence.num_scheduled
-        num_wanted = min(len(sequence.tokens) - start, self._blocks.room(sequence))
+        num_wanted = min(sequence.num_runnable - start, self._blocks.room(sequence))
         num_tokens = budget.chunk_size(start, num_wanted)
         if num_tokens:
             budget.take_chunk(start, num_tokens)

@@ -1,7 +1,7 @@
 """The attempts under way: it starts each on its route, takes it through its phases, and ends it.
 
-This is the only place that sends a worker commands about a sequence, and that charges a worker for one. Whatever ends
-an attempt, `end` is what frees its workers.
+With its pipelines, this is the only place that sends a worker commands about a sequence, and that charges a
+worker for one. Whatever ends an attempt, `end` is what frees its workers.
 """
 
 from collections.abc import ValuesView
@@ -15,7 +15,8 @@ from ...engine.scheduling.sequence import PeerPrefix
 from ...engine.step import SequenceId
 from ...transfer.fetch.coordinator import Send
 from ...transfer.fetch.link import link_between
-from ..messages import Announce, Prefill, Receive, Release
+from ..messages import Admitted, Announce, Computed, Prefill, Receive, Release, SequenceEvent, StageFailed
+from .pipeline import Pipeline
 from .request_state import Attempt, Phase, RequestState
 from .route import Route
 from .worker_state import Role
@@ -26,6 +27,7 @@ class Attempts:
         self._send = send
         self._ids = count(first_id)
         self._states: dict[SequenceId, RequestState] = {}
+        self._pipelined: dict[SequenceId, Attempt] = {}  # by the sequence of each stage
 
     def get(self, sequence_id: SequenceId) -> RequestState | None:
         """The request that the sequence is an attempt at, unless that attempt has ended."""
@@ -48,6 +50,7 @@ class Attempts:
             keys=source.window.in_window(keys, len(state.tokens)),
             fetches_early=route.hands_off and is_admitted_whole,
         )
+        self._make_way(route)
         self._states[attempt.id] = state
         state.attempt = attempt
         state.num_attempts += 1
@@ -57,18 +60,21 @@ class Attempts:
             prefill_worker=source.id,
             decode_worker=route.decode_worker.id,
             link=link_between(source.endpoint, route.decode_worker.endpoint) if route.hands_off else None,
+            pipeline_workers=(),
         )
         self._charge(state, attempt, cost)
 
         peer_prefix = None
         if route.prefix_source is not None:
             peer_prefix = PeerPrefix(route.prefix_source.id, route.num_cached_tokens // source.info.block_size)
-        self._send(source.id, Prefill(attempt.id, attempt.request, state.priority, route.hands_off, peer_prefix))
+        stage = self._begin_pipeline(state, attempt).last_order if route.helpers else None
+        self._send(source.id, Prefill(attempt.id, attempt.request, state.priority, route.hands_off, peer_prefix, stage))
         return attempt
 
     def end(self, state: RequestState) -> None:
         attempt = state.attempt
         assert attempt is not None
+        self.end_pipeline(attempt)
         if attempt.phase is not Phase.DECODE:
             self._release_prompt(attempt)
         decode_worker = attempt.route.decode_worker
@@ -113,9 +119,13 @@ class Attempts:
         state.trace = replace(state.trace, queue_ms=state.trace.queue_ms + state.end_phase(now_ms))
         if not state.has_output:
             state.trace = replace(state.trace, cached_tokens=num_cached_tokens)
-        if attempt.fetches_early:
-            self._begin_handoff(state, attempt)
-        self.computed(state, num_cached_tokens, cost)
+        if attempt.pipeline is None:
+            self.computed(state, num_cached_tokens, cost)
+            return
+        # The handoff waits for the first chunk. The decode worker may be a helper, and must find room for that first.
+        attempt.pipeline.start_helpers(num_cached_tokens)
+        if attempt.pipeline.is_done:
+            self.end_pipeline(attempt)
 
     def computed(self, state: RequestState, num_tokens: int, cost: StepCost) -> None:
         attempt = state.attempt
@@ -123,8 +133,10 @@ class Attempts:
         if attempt.phase is not Phase.PREFILL:
             return
         attempt.route.prefill_worker.prefill_ms[attempt.id] = _prefill_ms(state, num_tokens, cost)
-        if attempt.fetches_early and num_tokens:
-            self._send(attempt.route.decode_worker.id, Announce(attempt.id, num_tokens, next_token=None))
+        if attempt.pipeline is not None:
+            self._last_stage_computed(state, attempt, attempt.pipeline, num_tokens)
+        if attempt.fetches_early:
+            self._announce(state, attempt, num_tokens, next_token=None)
 
     def produced(self, state: RequestState, update: Update, now_ms: float) -> None:
         attempt = state.attempt
@@ -141,23 +153,66 @@ class Attempts:
         elif update.finish is None:
             attempt.phase = Phase.HANDOFF
             attempt.route.prefill_worker.prefill_ms[attempt.id] = 0.0
-            if not attempt.fetches_early:
-                self._begin_handoff(state, attempt)
-            self._send(attempt.route.decode_worker.id, Announce(attempt.id, len(state.tokens) - 1, update.token_id))
+            self._announce(state, attempt, len(state.tokens) - 1, update.token_id)
 
     def received(self, state: RequestState, now_ms: float) -> None:
         assert state.attempt is not None
         state.trace = replace(state.trace, handoff_ms=state.trace.handoff_ms + state.end_phase(now_ms))
         self._begin_decode(state.attempt)
 
-    def _begin_handoff(self, state: RequestState, attempt: Attempt) -> None:
+    def _announce(self, state: RequestState, attempt: Attempt, num_tokens: int, next_token: int | None) -> None:
+        """Tell the decode worker what it can fetch. The first time, that begins the handoff."""
         route = attempt.route
-        receive = Receive(attempt.id, attempt.request, state.priority, source=route.prefill_worker.id)
-        self._send(route.decode_worker.id, receive)
+        if not attempt.handoff_begun:
+            attempt.handoff_begun = True
+            receive = Receive(attempt.id, attempt.request, state.priority, source=route.prefill_worker.id)
+            self._send(route.decode_worker.id, receive)
+        if num_tokens:
+            self._send(route.decode_worker.id, Announce(attempt.id, num_tokens, next_token))
 
     def _begin_decode(self, attempt: Attempt) -> None:
         self._release_prompt(attempt)
         attempt.phase = Phase.DECODE
+
+    # Pipelines.
+
+    def _begin_pipeline(self, state: RequestState, attempt: Attempt) -> Pipeline:
+        workers = {SequenceId(next(self._ids)): helper for helper in attempt.route.helpers}
+        workers[attempt.id] = attempt.route.prefill_worker
+        attempt.pipeline = Pipeline(self._send, workers, attempt.request, state.priority)
+        self._pipelined |= dict.fromkeys(workers, attempt)
+        return attempt.pipeline
+
+    def end_pipeline(self, attempt: Attempt) -> None:
+        """Free the attempt's helpers, if it has any. The attempt itself goes on."""
+        if attempt.pipeline is None:
+            return
+        attempt.pipeline.end()
+        for sequence_id in attempt.pipeline.workers:
+            del self._pipelined[sequence_id]
+        attempt.pipeline = None
+
+    def _make_way(self, route: Route) -> None:
+        """End every pipeline that has a stage on one of the route's workers."""
+        for sequence_id, attempt in list(self._pipelined.items()):
+            if attempt.pipeline and attempt.pipeline.workers[sequence_id] in (leg.worker for leg in route.legs):
+                self.end_pipeline(attempt)
+
+    def stage_event(self, event: SequenceEvent | StageFailed) -> None:
+        """Hear from a helper, or that a last stage has failed. Events of any other sequence are ignored."""
+        attempt = self._pipelined.get(event.sequence_id)
+        if attempt is None or attempt.pipeline is None:
+            return
+        if isinstance(event, Computed):
+            attempt.pipeline.computed(event.sequence_id, event.num_tokens)
+        elif not (isinstance(event, Admitted) and attempt.pipeline.begins_in_step(event.num_cached_tokens)):
+            self.end_pipeline(attempt)
+
+    def _last_stage_computed(self, state: RequestState, attempt: Attempt, pipeline: Pipeline, num_tokens: int) -> None:
+        state.trace = replace(state.trace, pipeline_workers=tuple(worker.id for worker in pipeline.workers.values()))
+        pipeline.computed(attempt.id, num_tokens)
+        if pipeline.is_done:
+            self.end_pipeline(attempt)
 
 
 def _prefill_ms(state: RequestState, num_computed: int, cost: StepCost) -> float:

@@ -2,11 +2,12 @@
 
 Requests go in priority order, and the first that has no route holds up the rest. Three kinds wait without holding up
 anybody: a suspect, for a worker of its own; a replay, while many others are being recomputed; and a fork, for the
-prompt that its sibling computes.
+prompt that its sibling computes. A request that has the queue to itself may also get helpers.
 """
 
 from collections.abc import Collection, Iterable, Iterator
 
+from .helpers import with_helpers
 from .recovery import is_suspect
 from .request_state import Attempt, Phase, RequestState
 from .route import Route
@@ -17,11 +18,12 @@ _MAX_REPLAYS_PER_WORKER = 8  # being recomputed at once
 
 
 def route_queue(
-    queue: Iterable[RequestState],
+    queue: Collection[RequestState],
     running: Iterable[RequestState],
     workers: Collection[WorkerState],
     costs: RouteCosts,
     local_prefill: bool,
+    long_prefill: bool,
 ) -> Iterator[tuple[RequestState, Route]]:
     """The caller must begin each attempt before it takes the next, whose route depends on the load."""
     replays = [state for state in running if state.num_attempts > 1]
@@ -52,6 +54,8 @@ def route_queue(
                 return
             if is_replay:
                 num_recomputing += 1
+            if long_prefill and len(queue) == 1:
+                route = with_helpers(route, state, candidates, costs, local_prefill)
             yield state, route
 
 

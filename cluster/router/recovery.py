@@ -29,9 +29,9 @@ def is_suspect(state: RequestState) -> bool:
 def recover(state: RequestState, lost_worker: WorkerState) -> Replay | Fail | None:
     """None if the request does not depend on that worker."""
     attempt = state.attempt
-    if attempt is None or not any(leg.worker is lost_worker for leg in attempt.open_legs):
+    if attempt is None or lost_worker not in attempt.depends_on:
         return None
-    if attempt.running_on is not lost_worker:
+    if lost_worker not in attempt.running_on:
         return Replay(state.num_deaths)
     num_deaths = state.num_deaths + 1
     if is_suspect(state):

@@ -18,7 +18,8 @@ from ...engine.kv.keys import BlockKey, KeyChain
 from ...engine.request import Request, Trace, Update
 from ...engine.scheduling.sequence import Priority
 from ...engine.step import SequenceId
-from .route import Leg, Route
+from .pipeline import Pipeline
+from .route import Route
 from .worker_state import WorkerState
 
 RequestId = NewType("RequestId", int)
@@ -39,20 +40,29 @@ class Attempt:
     keys: list[BlockKey]  # of the blocks that attention reads once the prompt is done
     fetches_early: bool  # the decode worker fetches while the prefill worker computes
     phase: Phase = Phase.SENT
+    handoff_begun: bool = False
+    pipeline: Pipeline | None = None  # until that has ended
 
     @property
-    def open_legs(self) -> tuple[Leg, ...]:
-        """The legs that the attempt still depends on."""
-        return self.route.legs[-1:] if self.phase is Phase.DECODE else self.route.legs
-
-    @property
-    def running_on(self) -> WorkerState | None:
-        """The worker whose steps the attempt is part of."""
-        if self.phase is Phase.PREFILL:
-            return self.route.prefill_worker
+    def depends_on(self) -> tuple[WorkerState, ...]:
+        """The workers that the attempt cannot go on without."""
+        route = self.route
         if self.phase is Phase.DECODE:
-            return self.route.decode_worker
-        return None
+            return (route.decode_worker,)
+        return (*self._helpers, route.prefill_worker, route.decode_worker)
+
+    @property
+    def running_on(self) -> tuple[WorkerState, ...]:
+        """The workers whose steps the attempt is part of."""
+        if self.phase is Phase.PREFILL:
+            return (*self._helpers, self.route.prefill_worker)
+        if self.phase is Phase.DECODE:
+            return (self.route.decode_worker,)
+        return ()
+
+    @property
+    def _helpers(self) -> tuple[WorkerState, ...]:
+        return () if self.pipeline is None else self.route.helpers
 
 
 class RequestState:

@@ -16,6 +16,7 @@ class Route:
     legs: tuple[Leg, ...]
     num_cached_tokens: int  # that the prefill worker has or can fetch, by the prefix index
     prefix_source: WorkerState | None  # another worker, from which the prefill worker is to fetch them
+    helpers: tuple[WorkerState, ...] = ()  # the stages before the prefill worker, if the prompt is pipelined
 
     @classmethod
     def through(

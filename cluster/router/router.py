@@ -142,9 +142,10 @@ class Router:
         if not self._queue:
             return
         local_prefill = self.config.local_prefill == "auto"
+        long_prefill = self.config.long_prefill == "auto"
         workers = self.workers.values()
         for state, route in route_queue(
-            list(self._queue), self._attempts.states(), workers, self._costs, local_prefill
+            list(self._queue), self._attempts.states(), workers, self._costs, local_prefill, long_prefill
         ):
             self._queue.remove(state)
             attempt = self._attempts.begin(state, route, self._costs.step)
@@ -202,6 +203,8 @@ class Router:
             match event:
                 case messages.Produced() | messages.Admitted() | messages.Computed() | messages.Received():
                     self._advance(event, now_ms)
+                case messages.StageFailed():
+                    self._attempts.stage_event(event)
                 case RequestFetch():
                     self._transfers.requested(event)
                 case Pinned():
@@ -217,7 +220,8 @@ class Router:
 
     def _advance(self, event: messages.SequenceEvent, now_ms: float) -> None:
         state = self._attempts.get(event.sequence_id)
-        if state is None:
+        if state is None:  # it is a helper's, or late
+            self._attempts.stage_event(event)
             return
         match event:
             case messages.Produced():

@@ -19,9 +19,11 @@ from ...engine.scheduling.budget import Budget
 from ...engine.scheduling.cost import CostFit
 from ...engine.scheduling.queues import SequenceQueues
 from ...engine.scheduling.sequence import Handoff, Sequence, Status
+from ...engine.scheduling.stage import Stage
 from ...engine.step import Row, RowResult, RunnerInfo, SequenceId, StepPlan, WorkerId
 from ...prefill.prefixes import PrefixFinder
 from ...prefill.scheduler import PrefillScheduler
+from ...prefill.stages import Stages
 from ...transfer.fetch.fetcher import Fetcher
 from ...transfer.fetch.link import Endpoint
 from ...transfer.fetch.messages import FinishFetch, Pin, StartTransfer
@@ -66,6 +68,7 @@ class Worker:
         self._fetcher = Fetcher(id, self._pool, self._tiers, self._tell_router)
         self._blocks = BlockManager(self._pool, info, on_written=self._fetcher.save)
         self._receiver = Receiver(self._blocks, self._fetcher, self._tiers)
+        self._stages = Stages(info, self._blocks, self._fetcher, lambda id: self._tell_router(messages.StageFailed(id)))
 
         self._queues = SequenceQueues()
         prefixes = PrefixFinder(self._blocks, self._tiers)
@@ -115,7 +118,7 @@ class Worker:
         chunk_tokens = self._info.chunk_tokens
         has_streams = self._takes_handoffs or self._decode.has_streams()
         handoff_imminent = self._decode.is_handoff_imminent(within_tokens=chunk_tokens)
-        return Budget(self._fit.cost, self._slo, chunk_tokens, has_streams, handoff_imminent)
+        return Budget(self._stages.step_cost(self._fit.cost), self._slo, chunk_tokens, has_streams, handoff_imminent)
 
     def _schedule(self, num_tokens: dict[Sequence, int], num_drafts: dict[Sequence, int]) -> StepPlan:
         previous_rows = {}
@@ -195,6 +198,7 @@ class Worker:
                 self._blocks.release(sequence)
             case Status.PREFILL:
                 self._events.append(messages.Admitted(sequence.id, sequence.num_computed))
+                self._stages.admitted(sequence)
             case Status.HANDED_OFF:
                 self._free(sequence)
             case Status.FINISHED:
@@ -208,12 +212,14 @@ class Worker:
             return
         if self._tiers.enabled:
             self._fetcher.touch(sequence.keys)
+        self._stages.remove(sequence)
         self._blocks.release(sequence)
         self._draft_policy.remove(sequence)
         self._retired.append(sequence.id)
 
     def _advance_fetches(self) -> None:
         """Call whenever blocks may have been freed, announced or copied."""
+        self._stages.advance()
         while True:
             self._decode.admit_handoffs()
             all_fetched = self._receiver.advance()
@@ -246,6 +252,8 @@ class Worker:
                 self._add_sequence(command)
             case messages.Announce():
                 self._announce(command)
+            case messages.AdvanceStage() | messages.StopStage():
+                self._move_stage(command)
             case messages.Release():
                 self._release(command.sequence_id)
             case Pin() | StartTransfer() | FinishFetch():
@@ -273,7 +281,9 @@ class Worker:
             sequence.new_handoff = not sequence.priority.background
         else:
             sequence.peer_prefix = command.peer_prefix
-        if hands_off:
+            if order := command.stage:
+                self._stages.add(sequence, Stage(order.layers, order.source, self._info.block_size, order.end))
+        if hands_off and not sequence.is_helper:
             self._blocks.protect(sequence)
         self._queues.add(sequence)
 
@@ -284,6 +294,16 @@ class Worker:
         sequence.handoff.num_announced = announce.num_tokens
         if announce.next_token is not None:
             sequence.tokens.append(announce.next_token)
+
+    def _move_stage(self, command: messages.AdvanceStage | messages.StopStage) -> None:
+        sequence = self._queues.get(command.sequence_id)
+        if sequence is None or sequence.stage is None:
+            return
+        if isinstance(command, messages.StopStage):
+            sequence.stage.is_stopped = True
+        else:
+            sequence.stage.num_announced = command.num_announced
+            sequence.stage.num_taken = command.num_taken
 
     def _release(self, sequence_id: SequenceId) -> None:
         sequence = self._queues.get(sequence_id)
@@ -364,7 +384,7 @@ class Worker:
 
     def check(self) -> None:
         """Assert that every hold on a block belongs to a sequence or to a copy."""
-        self._pool.check([*self._blocks.holds(), *self._fetcher.holds()])
+        self._pool.check([*self._blocks.holds(), *self._stages.holds(), *self._fetcher.holds()])
 
     @property
     def idle(self) -> bool:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..model.spec import AttentionSpec
@@ -62,6 +63,10 @@ class Backend(Protocol[Matrix, Value, Step]):
     def kv_format(self) -> str:
         """A name for the fingerprint. It must change with the layout inside a block, and with the arithmetic."""
 
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        """The type in which the residual stream passes from layer to layer."""
+
     # Loading. The tensors given are on the CPU, in the model's dtype.
 
     def vector(self, weight: Tensor) -> Tensor:
@@ -76,6 +81,9 @@ class Backend(Protocol[Matrix, Value, Step]):
     # The operations of a forward pass, called only from within `run`.
 
     def embed(self, step: Step, table: Matrix) -> Value: ...
+
+    def resume(self, residuals: Tensor) -> Value:
+        """Takes the place of `embed` in a batch that has `residuals`."""
 
     def norm(self, x: Value, norm: Norm) -> Value:
         """The result goes only to `linear` or `gated_linear`, so it may be fused into them."""
@@ -105,8 +113,11 @@ class Backend(Protocol[Matrix, Value, Step]):
     # Running.
 
     def run(self, forward: Callable[[Step], Value], batch: Batch) -> Tensor:
-        """The result of `forward`, valid until the next run. Until the next `attach`, `forward` always makes the same
-        calls, so a backend may record them once and replay them."""
+        """The result of `forward`, valid until the next run. Until the next `attach`, `forward` makes the same calls
+        for every batch with the same `layers`, so a backend may record them once and replay them."""
+
+    def wait_for_ranks(self) -> None:
+        """Let the step end only when every rank has done all that comes before this call."""
 
     def logits(self, hidden: Tensor, norm: Norm, head: Matrix) -> Tensor:
         """[tokens, vocabulary] in float32, from some rows of a run's result. Valid until the next call."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..step import Row
+from ..step import Layers, Row
 
 Indices = NDArray[np.int32]
 
@@ -31,8 +31,10 @@ class Batch:
     positions: Indices  # [tokens]
     row_starts: Indices  # [rows + 1]: row r has the tokens from row_starts[r] up to row_starts[r + 1]
     tables: Indices  # [rows, blocks]; what follows a row's last needed block is 0
-    outputs: Indices  # the tokens whose final states are wanted: each row's last, or all of a row that is scored
+    outputs: Indices  # the tokens whose final states are wanted: as many of each row's last as `num_outputs` says
     carried: Carried | None = None  # only for a backend that runs at a depth above 1
+    layers: Layers | None = None  # only for a pipeline's stage
+    residuals: Tensor | None = None  # [tokens, width]: what the stage before left, if there is one
 
     @classmethod
     def of(cls, rows: Sequence[Row], block_size: int) -> Self:
@@ -54,7 +56,8 @@ class Batch:
 
 def num_outputs(row: Row) -> int:
     """How many of a row's last tokens are in `Batch.outputs`."""
-    return len(row.token_ids) if row.score_ids else 1
+    passes_on_residuals = row.stage is not None and not row.stage.layers.are_last
+    return len(row.token_ids) if row.score_ids or passes_on_residuals else 1
 
 
 def _array(values: list[int]) -> Indices:

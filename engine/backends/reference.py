@@ -55,7 +55,7 @@ class ReferenceBackend:
     def __init__(self, layout: KvLayout, device: str, group: RankGroup | None) -> None:
         self.kv_format = f"reference 1 {device}"
         self._layout = layout
-        self._dtype: torch.dtype = getattr(torch, layout.dtype)
+        self.residual_dtype: torch.dtype = getattr(torch, layout.dtype)
         self._device = device
         self._group = group
         self._frequencies = {rope: torch.tensor(rope.frequencies, device=device) for rope in layout.shard.ropes}
@@ -80,6 +80,9 @@ class ReferenceBackend:
 
     def embed(self, step: _Step, table: Weight) -> Tensor:
         return functional.embedding(step.token_ids, table.data)
+
+    def resume(self, residuals: Tensor) -> Tensor:
+        return residuals
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return functional.rms_norm(x.float(), norm.weight.shape, eps=norm.eps).to(x.dtype) * norm.weight
@@ -126,6 +129,10 @@ class ReferenceBackend:
     def run(self, forward: Callable[[_Step], Tensor], batch: Batch) -> Tensor:
         return forward(self._prepare(batch))
 
+    def wait_for_ranks(self) -> None:
+        if self._group is not None:
+            self._group.all_reduce(torch.zeros(1, device=self._device))
+
     def logits(self, hidden: Tensor, norm: Norm, head: Weight) -> Tensor:
         return self.linear(self.norm(hidden, norm), head).float()
 
@@ -159,7 +166,7 @@ class ReferenceBackend:
         if self._codec is None:
             return kv.unbind(1)
         decoded = self._codec.decode(layer, positions, self._codec.unpack(kv), self._scales[blocks, layer, :, slots])
-        return tuple(part.to(self._dtype) for part in decoded)
+        return tuple(part.to(self.residual_dtype) for part in decoded)
 
     def _attend_row(self, row: _Row, layer: int, spec: AttentionSpec, queries: Tensor) -> Tensor:
         end = row.start + len(queries)

@@ -91,10 +91,17 @@ class BlockPool:
         """Cache a held, written block, in place of any key that it had. If another has this key, nothing changes."""
         assert self._num_holders[block] > 0
         if key not in self._blocks:
-            self._unpublish(block)
+            self.unpublish(block)
             self._blocks[key] = block
             self._keys[block] = key
             self._changes[key] = True
+
+    def unpublish(self, block: BlockId) -> None:
+        """Take away a block's key, if it has one. The block must not be idle or protected."""
+        key = self._keys.pop(block, None)
+        if key is not None:
+            del self._blocks[key]
+            self._changes[key] = False
 
     def protect(self, keys: Sequence[BlockKey]) -> None:
         """Evict the blocks with these keys last, whether they are cached already or will be."""
@@ -144,12 +151,6 @@ class BlockPool:
         else:
             evictable = self._idle or self._protected
             block, _ = evictable.popitem(last=False)
-            self._unpublish(block)
+            self.unpublish(block)
         self._num_holders[block] = 1
         return block
-
-    def _unpublish(self, block: BlockId) -> None:
-        key = self._keys.pop(block, None)
-        if key is not None:
-            del self._blocks[key]
-            self._changes[key] = False

@@ -5,6 +5,7 @@ only rank 0 has the output head, so no collective depends on what is sampled.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ..backends.base import Backend, Matrix, QkNorms, Step, Value, Weight
 from ..backends.batch import Batch
+from ..step import Layers
 from .layers.attention import Attention, load_attention
 from .layers.loader import Loader
 from .layers.mlp import Mlp, load_mlp
@@ -43,25 +45,33 @@ class _Layer(Generic[Matrix]):
 class Decoder(Generic[Matrix, Value, Step]):
     def __init__(self, shard: Shard, reader: WeightReader, backend: Backend[Matrix, Value, Step]) -> None:
         self.backend = backend
+        self.num_layers = len(shard.layers)
+        self.width = shard.model.hidden_size
         self._embedding, self._head = _load_embedding_and_head(shard, reader, backend)
         self._layers = _load_layers(shard, reader, backend)
         self._final_norm = Loader(shard.model.tensors.outer, shard, reader, backend).norm("norm")
 
     def run(self, batch: Batch) -> Tensor:
         """Write the batch's KV, and return the final states of `batch.outputs`, valid until the next run."""
-        return self.backend.run(self.forward, batch)
+        if batch.layers is None:
+            return self.backend.run(self.forward, batch)
+        return self.backend.run(partial(self._forward_stage, batch.layers, batch.residuals), batch)
 
     def forward(self, step: Step) -> Value:
         """The forward pass, for the backend to call or to record."""
-        return self.run_layers(step, self.embed(step))
+        return self._run_layers(step, self.embed(step), self._layers)
+
+    def _forward_stage(self, layers: Layers, residuals: Tensor | None, step: Step) -> Value:
+        hidden = self.embed(step) if residuals is None else self.backend.resume(residuals)
+        return self._run_layers(step, hidden, self._layers[layers.start : layers.stop])
 
     def embed(self, step: Step) -> Value:
         return self.backend.embed(step, self._embedding)
 
-    def run_layers(self, step: Step, hidden: Value) -> Value:
+    def _run_layers(self, step: Step, hidden: Value, layers: list[_Layer[Matrix]]) -> Value:
         # Once the last layer has written its KV, the tokens that are not outputs have no further use.
         last = self._layers[-1]
-        for layer in self._layers:
+        for layer in layers:
             hidden = layer.forward(self.backend, step, hidden, only_outputs=layer is last)
         return hidden
 

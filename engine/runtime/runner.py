@@ -14,7 +14,8 @@ from ..backends.cuda import device
 from ..model.decoder import Decoder
 from ..request import Logprobs
 from ..sampling.sampler import SampledTokens, Sampler, score
-from ..step import BlockId, Row, RowResult, RunnerInfo, StepPlan
+from ..step import BlockId, Layers, Row, RowResult, RunnerInfo, StepPlan
+from .residuals import Residuals
 
 _SCORE_SLICE = 64  # positions whose logits exist at once while a prompt is scored
 
@@ -36,7 +37,8 @@ class ModelRunner:
     def __init__(
         self, decoder: Decoder[Any, Any, Any], sampler: Sampler | None, pool: Tensor, info: RunnerInfo, on_gpu: bool
     ) -> None:
-        self.info = info
+        self._residuals = Residuals(pool, info.block_size, decoder.width, decoder.backend.residual_dtype, on_gpu)
+        self.info = replace(info, num_layers=decoder.num_layers, num_residual_blocks=self._residuals.num_blocks)
         self.pool = pool  # [blocks, block bytes] of uint8; a row has every layer's KV for one block
         self._decoder = decoder
         self._sampler = sampler
@@ -47,7 +49,8 @@ class ModelRunner:
         rows = plan.rows
         for source, target in plan.copies:
             self.copy_block(source, target)
-        hidden = self._decoder.run(self._batch(rows))
+        stage = rows[0].stage
+        hidden = self._decoder.run(self._batch(rows)) if stage is None else self._run_stage(rows, stage.layers)
         if self._sampler is None:
             self._launched.append(_Launched(len(rows), {}, [], None, self._mark()))
             return
@@ -100,6 +103,15 @@ class ModelRunner:
     def reset(self) -> None:
         """Erase all KV. This touches the whole pool, and is never needed for a block to be reused."""
         self.pool.zero_()
+
+    def _run_stage(self, rows: Sequence[Row], layers: Layers) -> Tensor:
+        (row,) = rows
+        residuals = None if layers.are_first else self._residuals.read(row)
+        hidden = self._decoder.run(dataclasses.replace(self._batch(rows), layers=layers, residuals=residuals))
+        if not layers.are_last:
+            self._residuals.write(row, hidden)
+            self._decoder.backend.wait_for_ranks()  # peers read each rank's pool as soon as rank 0 is done
+        return hidden
 
     def _batch(self, rows: Sequence[Row]) -> Batch:
         batch = Batch.of(rows, self.info.block_size)

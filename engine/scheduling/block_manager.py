@@ -144,7 +144,8 @@ class BlockManager:
         first = sequence.num_computed // self.block_size
         sequence.num_computed += num_tokens
         for index in range(first, sequence.num_computed // self.block_size):
-            self.publish(table.blocks[index], sequence.keys[index])
+            if not sequence.is_helper:
+                self.publish(table.blocks[index], sequence.keys[index])
         if table.pending_copy is not None:
             self.pool.release([table.pending_copy.source])
             table.pending_copy = None

@@ -20,6 +20,10 @@ class StepCost(NamedTuple):
         attention_ms = self.key_ms * (start + num_tokens) + self.pair_ms * num_tokens * (start + num_tokens / 2)
         return self.row_ms + self.token_ms * num_tokens + attention_ms
 
+    def scaled(self, layer_share: float) -> "StepCost":
+        """The cost of steps that run only that share of the layers."""
+        return StepCost(*(term_ms * layer_share for term_ms in self))
+
     @classmethod
     def mean(cls, costs: Iterable["StepCost"]) -> "StepCost":
         return cls(*(sum(column) / len(column) for column in zip(*costs, strict=True)))
@@ -76,7 +80,7 @@ class CostFit:
         self._descend(num_sweeps=500)
 
     def observe(self, plan: StepPlan, elapsed_ms: float) -> None:
-        self._blend(_shape_of(plan), elapsed_ms, self._NEWEST_SHARE)
+        self._blend(_shape_of(plan), elapsed_ms / plan.layer_share, self._NEWEST_SHARE)
         self._descend(num_sweeps=2)
 
     def _blend(self, shape: _StepShape, elapsed_ms: float, share: float) -> None:

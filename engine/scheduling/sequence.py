@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ..kv.keys import BlockKey, KeyChain
 from ..request import Finish, Logprobs, Request, Update
 from ..step import BlockId, Row, RowResult, SampleRequest, SequenceId, WorkerId
+from .stage import Stage
 
 _PLACEHOLDER = (0,)  # in place of a token that the step before is still sampling
 
@@ -69,6 +70,7 @@ class Sequence:
         self.peer_prefix: PeerPrefix | None = None  # until it is first admitted
         self.handoff: Handoff | None = None  # until that has arrived, or failed
         self.new_handoff = False  # a user's stream that is handed over, and has yet to decode here
+        self.stage: Stage | None = None  # while it runs only some layers, in a pipeline
         self._chain = chain
         self._prompt_logprobs: list[Logprobs] = []
 
@@ -88,6 +90,8 @@ class Sequence:
         """The keys that a cache hit may cover. The last token is always run for its logits, and scoring needs all."""
         if self.scores_prompt:
             return []
+        if self.is_helper:  # it must begin where the last stage does, whose prefix it is sent to fetch
+            return self.keys[: self.peer_prefix.num_blocks if self.peer_prefix else 0]
         return self.keys[: (len(self.tokens) - 1) // self._chain.block_size]
 
     @property
@@ -107,6 +111,20 @@ class Sequence:
     @property
     def num_scheduled(self) -> int:
         return self.num_computed + self.num_in_flight
+
+    @property
+    def num_runnable(self) -> int:
+        """How many of the tokens can be run by now."""
+        if self.stage is None:
+            return len(self.tokens)
+        if self.stage.is_stopped:
+            return self.num_scheduled
+        return self.stage.num_supplied * self.stage.block_size
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether the sequence is a stage before the last, whose blocks lack the later layers."""
+        return self.stage is not None and not self.stage.layers.are_last
 
     @property
     def max_slots(self) -> int:
@@ -147,6 +165,7 @@ class Sequence:
             score_ids=tuple(self.tokens[start + 1 : end + 1]) if self.scores_prompt else (),
             num_score_logprobs=self.request.num_prompt_logprobs,
             max_draft_tokens=num_drafts,
+            stage=self.stage.chunk(start, end) if self.stage else None,
         )
 
     def accept(self, result: RowResult) -> Update | None:

@@ -157,7 +157,8 @@ class Host:
         for row in plan.rows:
             if row.sample is not None:
                 self.usage.output_tokens += len(sampled)
-            if row.sample is None or row.sample.position == 0:
+            is_helper = row.stage is not None and not row.stage.layers.are_last
+            if not is_helper and (row.sample is None or row.sample.position == 0):
                 self.usage.prefill_tokens += len(row.token_ids)
 
         self.worker.absorb([sampled[0] if row.sample else RowResult() for row in plan.rows], ends_ms[0] - began_ms)

@@ -35,7 +35,7 @@ class Machine:
         time_ms = step_ms(self.cost, self.overlap, within_window(plan, self.info))
         if self.shares_reads:
             time_ms -= _num_shared_blocks(plan) * self.info.block_size * self.cost.key_ms
-        return time_ms
+        return time_ms * plan.layer_share
 
 
 def plan_of(num_rows: int, start: int, num_tokens: int) -> StepPlan:

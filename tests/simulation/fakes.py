@@ -1,10 +1,11 @@
 """A model and a link that need no tensors, yet make any wrong, stale or early read change the output.
 
 Each slot of the fake pool holds a fingerprint of the prefix that wrote it, and the next token is a hash of all that is
-read through the block table.
+read through the block table. A slot that has only some layers, or a residual, also says how many layers wrote it.
 """
 
 from collections import OrderedDict, deque
+from typing import NamedTuple
 
 from kvbaton.decode.speculation.policy import verify, with_drafts
 from kvbaton.engine.request import Logprobs, Request
@@ -15,6 +16,17 @@ from kvbaton.transfer.fetch.tier import LoadBlocks, Tier, TierResult, TouchBlock
 
 VOCAB_SIZE = 50
 GARBAGE = -1
+
+
+class Partial(NamedTuple):
+    fingerprint: int
+    num_layers: int
+
+
+class Residual(NamedTuple):
+    fingerprint: int
+    num_layers: int
+    is_residual: bool = True
 
 
 def fingerprint(previous, token):
@@ -44,7 +56,8 @@ def reference(request, info=None):
 
 
 def step_ms(plan):
-    return 5 + sum(0.5 + (len(row.token_ids) + row.max_draft_tokens) * (1 + row.start / 200) for row in plan.rows)
+    rows_ms = sum(0.5 + (len(row.token_ids) + row.max_draft_tokens) * (1 + row.start / 200) for row in plan.rows)
+    return (5 + rows_ms) * plan.layer_share
 
 
 def cost_fit():
@@ -57,14 +70,16 @@ class FakeModel:
     def __init__(self, info):
         self.info = info
         self.memory = [[GARBAGE] * info.block_size for _ in range(info.num_blocks)]
-        self.num_tokens_run = 0
+        self.num_tokens_run = 0  # through every layer
+        self.num_staged_tokens = 0
         self.num_misdrafted = 10  # drafts of the tokens below this are wrong
         self._last = []
 
     def written_blocks(self, plan):
         size = self.info.block_size
         ranges = ((row, range(row.start, row.start + len(row.token_ids) + row.max_draft_tokens)) for row in plan.rows)
-        return [block for row, positions in ranges for block in {row.blocks[p // size] for p in positions}]
+        written = [block for row, positions in ranges for block in {row.blocks[p // size] for p in positions}]
+        return written + [block for row in plan.rows if row.stage for block in row.stage.residual_blocks]
 
     def run(self, plan):
         drafts = [self._propose(row) for row in plan.rows]
@@ -72,6 +87,7 @@ class FakeModel:
         assert sum(len(row.token_ids) for row in plan.rows if len(row.token_ids) > 1) <= self.info.chunk_tokens
         written = self.written_blocks(plan)
         assert len(written) == len(set(written)), "two rows write to one block"
+        assert len(plan.rows) == 1 or not any(row.stage for row in plan.rows), "a stage shares its step"
         for source, target in plan.copies:
             self.memory[target] = list(self.memory[source])
         self._last = verify(drafts, [self._run_row(row) for row in with_drafts(plan, drafts).rows], 0.1)
@@ -85,12 +101,41 @@ class FakeModel:
         right = reference(Request(history[:num_prompt], draw.position + row.max_draft_tokens, draw.sampling), self.info)
         return [token if token >= self.num_misdrafted else token + 1 for token in right[draw.position :]]
 
+    def _run_stage(self, row):
+        size, (first, stop, total) = self.info.block_size, row.stage.layers
+        assert row.sample is None and not row.score_ids and total == self.info.num_layers
+        previous = 0
+        for value in [value for block in row.blocks for value in self.memory[block]][: row.start]:
+            assert value != GARBAGE and not isinstance(value, Residual), "read a slot that nothing had written"
+            previous, num_layers = value if isinstance(value, Partial) else (value, total)
+            assert num_layers >= stop, "a layer is missing"
+
+        num_parts = self.info.num_residual_blocks
+        for position, token in enumerate(row.token_ids, start=row.start):
+            previous = fingerprint(previous, token)
+            index, slot = divmod(position, size)
+            kv = self.memory[row.blocks[index]]
+            residuals = self.memory[
+                row.stage.residual_blocks[(index - row.start // size) * num_parts + slot % num_parts]
+            ]
+            if first:
+                assert kv[slot] == Partial(previous, first), "a layer is missing"
+                assert residuals[slot] == Residual(previous, first), "a stage began from the wrong residual"
+            if stop < total:
+                residuals[slot] = Residual(previous, stop)
+            kv[slot] = previous if stop == total else Partial(previous, stop)
+        self.num_staged_tokens += len(row.token_ids)
+        return RowResult()
+
     def _run_row(self, row):
+        if row.stage:
+            return self._run_stage(row)
         size = self.info.block_size
         slots = [value for block in row.blocks for value in self.memory[block]][: row.start]
         assert all(slots[p] != GARBAGE for p in seen(row.start + 1, self.info)[:-1]), (
             "read a slot that nothing had written"
         )
+        assert all(isinstance(slots[p], int) for p in seen(row.start + 1, self.info)[:-1]), "a layer is missing"
         tokens = row.token_ids if row.carried_from is None else [self._last[row.carried_from].token_id]
         self.num_tokens_run += len(tokens)
         for position, token in enumerate(tokens, start=row.start):
@@ -207,6 +252,7 @@ class FakeTiers:
                 if fails := fails or key not in store:
                     store.pop(key, None)
             elif not fails:
+                assert all(isinstance(value, int) for value in memory[block]), "a tier got a block that lacks layers"
                 store[key] = list(memory[block])
                 lost.discard(key)
                 if len(store) > self.sizes[op.tier]:

@@ -16,6 +16,7 @@ from .world import World
 
 RATIOS = ["1:1", "1:2", "2:1", "1:3", "3:1", "colocated"]
 FIRST_SEED_WITH_PRIORITIES = 200
+FIRST_SEED_WITH_PIPELINES = 250
 
 
 def run(seed):
@@ -28,6 +29,12 @@ def run(seed):
     } | rng.choice([{"depth": 1}, {"depth": 2}, {"max_draft_tokens": 4}])
     if rng.random() < 0.3:
         info |= {"window": rng.choice([2, 3, 8, 13]), "sink_tokens": rng.choice([0, 0, 1, 4])}
+    has_pipelines = seed >= FIRST_SEED_WITH_PIPELINES
+    is_quiet = has_pipelines and seed % 2  # idle workers with room are what a pipeline needs
+    if has_pipelines:
+        info |= {"num_layers": rng.choice([2, 3, 8]), "num_residual_blocks": rng.choice([1, 1, 2])}
+    if is_quiet:
+        info |= {"num_blocks": rng.choice([160, 400]) // info["block_size"], "chunk_tokens": rng.choice([1, 3, 8])}
     world = World(
         seed,
         num_nodes=rng.choice([1, 2, 99]),
@@ -35,15 +42,17 @@ def run(seed):
         loss_rate=rng.choice([0, 0, 0.15]),
         info=info,
         tiers={tier: rng.choice([2, 20, 500]) for tier in Tier if rng.random() < 0.3},
-        workers=rng.choice([1, 2, 2, 3, 3, 4]),
+        workers=rng.choice([2, 3, 4, 4] if is_quiet else [1, 2, 2, 3, 3, 4]),
         ratio=rng.choice(RATIOS),
-        local_prefill=rng.choice(["auto", "never", "never"]),
+        local_prefill=rng.choice(["auto", "auto", "never"] if is_quiet else ["auto", "never", "never"]),
     )
     capacity = min(world.info.max_length or 80, 120)
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(capacity)] for _ in range(3)]
     priorities = [0, 0, -1, 0, 2] if seed >= FIRST_SEED_WITH_PRIORITIES else [0]
     fault_rate, num_faults = rng.choice([0, 0.1, 0.25]), 0
     for _ in range(rng.randint(5, 30)):
+        if is_quiet and rng.random() < 0.6:
+            world.run_until(lambda: all(call.last or call.aborted for call in world.calls))
         submit(world, rng, stems, capacity, priorities)
         world.run_for(rng.choice([0, 0, 10, 50, 200]) * rng.random())
         if rng.random() < 0.15:

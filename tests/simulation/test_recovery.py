@@ -2,15 +2,15 @@
 
 import pytest
 
-from kvbaton.cluster.router.request_state import Stage
+from kvbaton.cluster.router.request_state import Phase
 from kvbaton.engine.request import Finish
 
 from .test_scheduling import ROOMY, prompt, tokens_run
 from .world import World
 
 
-def at_stage(world, call, stage):
-    world.run_until(lambda: call.state.attempt and call.state.attempt.stage is stage)
+def at_phase(world, call, phase):
+    world.run_until(lambda: call.state.attempt and call.state.attempt.phase is phase)
     return world.hosts[call.trace.prefill_worker], world.hosts[call.trace.decode_worker]
 
 
@@ -26,24 +26,24 @@ FAULTS = {
 
 @pytest.mark.parametrize("num_nodes", [1, 9])
 @pytest.mark.parametrize("victim", [0, 1], ids=["prefill", "decode"])
-@pytest.mark.parametrize("stage", Stage)
+@pytest.mark.parametrize("phase", Phase)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_every_fault_at_every_stage(fault, stage, victim, num_nodes):
+def test_every_fault_at_every_phase(fault, phase, victim, num_nodes):
     world = World(num_nodes=num_nodes)
     call = world.submit(prompt(1, 41), 12)
-    FAULTS[fault](at_stage(world, call, stage)[victim])
+    FAULTS[fault](at_phase(world, call, phase)[victim])
     world.run_until(lambda: call.last)
     after = world.submit(prompt(1, 43), 5)
     world.drain()
     assert call.last.finish is after.last.finish is Finish.LENGTH
 
 
-@pytest.mark.parametrize("stage", Stage)
-def test_an_abort_at_any_stage_frees_both_sides(stage):
+@pytest.mark.parametrize("phase", Phase)
+def test_an_abort_at_any_phase_frees_both_sides(phase):
     world = World(info={"num_blocks": 8, "chunk_tokens": 4}, max_delay_ms=20)
     for tag in range(10):
         call = world.submit(prompt(tag, 12), 10)
-        at_stage(world, call, stage)
+        at_phase(world, call, phase)
         world.abort(call)
     last = world.submit(prompt(9, 12), 20)
     world.drain()
@@ -53,7 +53,7 @@ def test_an_abort_at_any_stage_frees_both_sides(stage):
 def test_blocks_that_a_copy_may_still_write_are_not_reused():
     world = World(info={"num_blocks": 4})
     aborted = world.submit(prompt(1, 12), 4)
-    _, decode_host = at_stage(world, aborted, Stage.PREFILL)
+    _, decode_host = at_phase(world, aborted, Phase.PREFILL)
     held, copy = [], decode_host.links._copy
     decode_host.links._copy = lambda *args: held.append(args)
     world.run_until(lambda: held)
@@ -80,7 +80,7 @@ def test_a_failed_transfer_is_recomputed_and_counted():
 def test_a_worker_stuck_in_a_transfer_is_replaced():
     world = World()
     call = world.submit(prompt(1, 12))
-    _, decode_host = at_stage(world, call, Stage.PREFILL)
+    _, decode_host = at_phase(world, call, Phase.PREFILL)
     decode_host.links._copy = lambda *args: None
     world.drain()
     assert "transfer" in world.router.removed[decode_host.id]
@@ -90,7 +90,7 @@ def test_a_worker_stuck_in_a_transfer_is_replaced():
 def test_a_replay_reuses_the_kv_that_the_survivor_has(victim):
     world = World(info=ROOMY)
     call = world.submit(prompt(1, 800), 10)
-    at_stage(world, call, Stage.HANDOFF)[victim].kill()
+    at_phase(world, call, Phase.HANDOFF)[victim].kill()
     world.drain()
     assert sum(tokens_run(world)) < 800 + 256 + 10
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...kv.layout import KvLayout
 from ...model.spec import AttentionSpec, RopeSpec
 from ...placement import RankGroup
+from ...step import Layers
 from ..base import Norm, QkNorms, Weight
 from ..batch import Batch
 from ..codec import Codec
@@ -46,8 +47,9 @@ class _Segment:
 class _Recording:
     """The ops of one forward pass, and the buffers that they work in."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, layers: Layers | None = None) -> None:
         self.capacity = capacity  # the most tokens that a replay can take
+        self.layers = layers  # as `Batch.layers`
         self.segments = [_Segment(only_outputs=False)]
         self.ropes: set[RopeSpec] = set()  # those whose angles an op already computes
         self._buffers: dict[tuple[str, int], Tensor] = {}
@@ -70,6 +72,8 @@ class _Recording:
 
 
 class CpuBackend:
+    residual_dtype = torch.float32
+
     def __init__(self, layout: KvLayout, path: str, num_threads: int, group: RankGroup | None) -> None:
         self.name = f"cpu ({path})"
         self.kv_format = f"cpu 1 {path}"
@@ -103,6 +107,9 @@ class CpuBackend:
         out = self._recording.activation("hidden", table.num_inputs)
         self._recording.add(pack_op(Kind.EMBED, out=out.buffer, matrix=table, vocab_size=table.num_outputs))
         return out
+
+    def resume(self, residuals: Tensor) -> Activation:
+        return self._recording.activation("hidden", residuals.shape[1])  # `run` fills it, before each replay
 
     def norm(self, x: Activation, norm: Norm) -> Activation:
         return replace(x, norm=norm)
@@ -156,9 +163,11 @@ class CpuBackend:
     def run(self, forward: Callable[[None], Activation], batch: Batch) -> Tensor:
         num_tokens = len(batch.token_ids)
         num_outputs = len(batch.outputs)
-        if num_tokens > self._recording.capacity:
-            self._recording = _Recording(capacity=max(_MIN_CAPACITY, 2 * num_tokens))
+        if num_tokens > self._recording.capacity or batch.layers != self._recording.layers:
+            self._recording = _Recording(max(_MIN_CAPACITY, 2 * num_tokens), batch.layers)
             self._result = forward(None).buffer
+        if batch.residuals is not None:
+            self.resume(batch.residuals).buffer[:num_tokens] = batch.residuals
         self._prepare(batch)
         for segment in self._recording.segments:
             _native.run(self._engine, segment.ops, num_outputs if segment.only_outputs else num_tokens)
@@ -167,6 +176,10 @@ class CpuBackend:
                 num_rows = num_outputs if summed.only_outputs else num_tokens
                 self._group.all_reduce(summed.buffer[:num_rows])
         return self._result[:num_outputs]
+
+    def wait_for_ranks(self) -> None:
+        if self._group is not None:
+            self._group.all_reduce(torch.zeros(1))
 
     def logits(self, hidden: Tensor, norm: Norm, head: PackedMatrix) -> Tensor:
         hidden = hidden.contiguous()

@@ -36,6 +36,7 @@ class CudaBackend:
     def __init__(self, layout: KvLayout, attention: AttentionKernels, group: RankGroup | None) -> None:
         self.name = f"cuda ({attention.name})"
         self.kv_format = f"cuda 1 {attention.name}"
+        self.residual_dtype: torch.dtype = getattr(torch, layout.dtype)
         self._layout = layout
         self._attention = attention
         self._group = group
@@ -70,6 +71,9 @@ class CudaBackend:
 
     def embed(self, step: _Step, table: Weight) -> Tensor:
         return functional.embedding(step.inputs.token_ids, table.data)
+
+    def resume(self, residuals: Tensor) -> Tensor:
+        return residuals
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return kernels.rms_norm(x, norm.weight, norm.eps)
@@ -132,6 +136,10 @@ class CudaBackend:
             self._clear_past_ends(batch)
         return forward(self._prepare(stage(batch, self._layout.block_size)))
 
+    def wait_for_ranks(self) -> None:
+        if self._group is not None:
+            self._group.all_reduce(torch.zeros(1, device=device.DEVICE))
+
     def logits(self, hidden: Tensor, norm: Norm, head: Weight) -> Tensor:
         return self.linear(self.norm(hidden, norm), head).float()
 
@@ -160,7 +168,9 @@ class CudaBackend:
 
     def _clear_past_ends(self, batch: Batch) -> None:
         """Zero the unused values of each chunk's last block. That block is being written, so nobody shares it."""
+        # In the layers of earlier stages, those slots are in use.
+        layers = slice(None) if batch.layers is None else slice(batch.layers.start, batch.layers.stop)
         for row in range(count_singles(batch), len(batch.tables)):
             last_position = int(batch.positions[batch.row_starts[row + 1] - 1])
             index, slot = divmod(last_position, self._layout.block_size)
-            self._kv[int(batch.tables[row, index]), :, 1, slot + 1 :].zero_()
+            self._kv[int(batch.tables[row, index]), layers, 1, slot + 1 :].zero_()

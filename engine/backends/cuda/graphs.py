@@ -42,7 +42,7 @@ class Graphs:
 
     def holds(self, batch: Batch) -> bool:
         num_rows, width = batch.tables.shape
-        only_decodes = len(batch.token_ids) == num_rows
+        only_decodes = len(batch.token_ids) == num_rows and batch.layers is None
         return bool(only_decodes and num_rows <= self._row_counts[-1] and width <= self._widths[-1])
 
     def run(self, batch: Batch) -> Tensor:

@@ -89,4 +89,6 @@ def trace_json(trace: Trace) -> Json:
     """The `kvbaton` object of a response, which is the same in every dialect."""
     fields = asdict(trace)
     del fields["cached_tokens"]  # it is in the usage
+    if not trace.pipeline_workers:
+        del fields["pipeline_workers"]
     return fields
