@@ -11,22 +11,14 @@ from ..engine.kv.keys import BlockKey
 from ..engine.request import Request, Update
 from ..engine.scheduling.cost import StepCost
 from ..engine.scheduling.sequence import PeerPrefix, Priority
-from ..engine.scheduling.stage import StageSource
-from ..engine.step import Layers, RunnerInfo, SequenceId, WorkerId
+from ..engine.scheduling.stage import StagePlan
+from ..engine.step import RunnerInfo, SequenceId, WorkerId
 from ..transfer.fetch.link import Endpoint
 from ..transfer.fetch.messages import FetchCommand, FetchEvent, Message
 from ..transfer.fetch.tier import Tier
 from ..transfer.fetch.tier_index import TierStats
 
 # From the router.
-
-
-class StageOrder(Struct, frozen=True, array_like=True):
-    """Makes a prompt a stage of a pipeline, until `end`. Only the last stage goes on from there."""
-
-    layers: Layers
-    source: StageSource | None
-    end: int  # in blocks
 
 
 class Prefill(Message, frozen=True):
@@ -37,7 +29,7 @@ class Prefill(Message, frozen=True):
     priority: Priority
     hands_off: bool
     peer_prefix: PeerPrefix | None = None
-    stage: StageOrder | None = None
+    stage: StagePlan | None = None  # makes it part of a pipeline, of which only the last stage samples
 
 
 class AdvanceStage(Message, frozen=True):

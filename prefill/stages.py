@@ -16,7 +16,7 @@ from ..engine.kv.keys import BlockKey
 from ..engine.scheduling.block_manager import BlockManager
 from ..engine.scheduling.cost import StepCost
 from ..engine.scheduling.sequence import Sequence, Status
-from ..engine.scheduling.stage import Stage, ring_length
+from ..engine.scheduling.stage import Stage, StagePlan, ring_length
 from ..engine.step import BlockId, RunnerInfo, SequenceId
 from ..transfer.fetch.fetcher import Fetch, Fetcher
 
@@ -30,7 +30,7 @@ class Stages:
         self._pool = blocks.pool
         self._fetcher = fetcher
         self._on_failed = on_failed
-        self._stages: dict[Sequence, Stage] = {}
+        self._stages: dict[Sequence, Stage] = {}  # several only while a finished one waits for its last step
 
     def holds(self) -> Iterator[BlockId]:
         for stage in self._stages.values():
@@ -46,9 +46,9 @@ class Stages:
 
     # The beginning and the end.
 
-    def add(self, sequence: Sequence, stage: Stage) -> None:
-        sequence.stage = stage
-        self._stages[sequence] = stage
+    def add(self, sequence: Sequence, plan: StagePlan) -> None:
+        sequence.stage = Stage(plan.layers, plan.source, plan.end, self._info.block_size)
+        self._stages[sequence] = sequence.stage
 
     def admitted(self, sequence: Sequence) -> None:
         """Give a stage its ring, now that its cached prefix is known. Like its table, that is all or nothing."""
@@ -64,6 +64,11 @@ class Stages:
         stage.num_supplied = stage.num_taken = first
         stage.passed_on = range(first, first)
         self._advance(sequence, stage)
+
+    def stop(self, sequence_id: SequenceId) -> None:
+        """Have a last stage go on alone, as soon as its step and its fetch have ended."""
+        if stage := self._find(sequence_id):
+            stage.is_stopped = True
 
     def remove(self, sequence: Sequence) -> None:
         """Free what the sequence holds as a stage, if it is one. Call before its table is released."""
@@ -83,7 +88,15 @@ class Stages:
         stage.is_stopped = True
         self._on_failed(sequence.id)
 
+    def _find(self, sequence_id: SequenceId) -> Stage | None:
+        return next((stage for sequence, stage in self._stages.items() if sequence.id == sequence_id), None)
+
     # Progress.
+
+    def hear_progress(self, sequence_id: SequenceId, num_announced: int, num_taken: int) -> None:
+        if stage := self._find(sequence_id):
+            stage.num_announced = num_announced
+            stage.num_taken = num_taken
 
     def advance(self) -> None:
         """Call whenever a stage's marks may have moved, or a step or a fetch has ended."""
@@ -93,7 +106,7 @@ class Stages:
     def _advance(self, sequence: Sequence, stage: Stage) -> None:
         num_computed = sequence.num_computed // stage.block_size
         if stage.layers.are_last:
-            stage.num_taken = num_computed
+            stage.num_taken = num_computed  # nobody else needs its residuals
             is_over = stage.is_stopped or num_computed >= stage.end
             if is_over and not (stage.is_fetching or sequence.num_in_flight):
                 self.remove(sequence)
@@ -117,7 +130,7 @@ class Stages:
         indices = range(stage.num_supplied, min(num_available, stage.num_taken + len(stage.ring)))
         if not indices:
             return
-        for index in indices:
+        for index in indices:  # the next stage has taken the residuals that were there
             self._unpublish(stage.residual_blocks(index))
         if stage.source is None:
             stage.num_supplied = indices.stop

@@ -67,14 +67,14 @@ class Attempts:
         peer_prefix = None
         if route.prefix_source is not None:
             peer_prefix = PeerPrefix(route.prefix_source.id, route.num_cached_tokens // source.info.block_size)
-        stage = self._begin_pipeline(state, attempt).last_order if route.helpers else None
+        stage = self._begin_pipeline(state, attempt).last_plan if route.helpers else None
         self._send(source.id, Prefill(attempt.id, attempt.request, state.priority, route.hands_off, peer_prefix, stage))
         return attempt
 
     def end(self, state: RequestState) -> None:
         attempt = state.attempt
         assert attempt is not None
-        self.end_pipeline(attempt)
+        self._end_pipeline(attempt)
         if attempt.phase is not Phase.DECODE:
             self._release_prompt(attempt)
         decode_worker = attempt.route.decode_worker
@@ -125,7 +125,7 @@ class Attempts:
         # The handoff waits for the first chunk. The decode worker may be a helper, and must find room for that first.
         attempt.pipeline.start_helpers(num_cached_tokens)
         if attempt.pipeline.is_done:
-            self.end_pipeline(attempt)
+            self._end_pipeline(attempt)
 
     def computed(self, state: RequestState, num_tokens: int, cost: StepCost) -> None:
         attempt = state.attempt
@@ -183,7 +183,7 @@ class Attempts:
         self._pipelined |= dict.fromkeys(workers, attempt)
         return attempt.pipeline
 
-    def end_pipeline(self, attempt: Attempt) -> None:
+    def _end_pipeline(self, attempt: Attempt) -> None:
         """Free the attempt's helpers, if it has any. The attempt itself goes on."""
         if attempt.pipeline is None:
             return
@@ -196,23 +196,26 @@ class Attempts:
         """End every pipeline that has a stage on one of the route's workers."""
         for sequence_id, attempt in list(self._pipelined.items()):
             if attempt.pipeline and attempt.pipeline.workers[sequence_id] in (leg.worker for leg in route.legs):
-                self.end_pipeline(attempt)
+                self._end_pipeline(attempt)
 
     def stage_event(self, event: SequenceEvent | StageFailed) -> None:
         """Hear from a helper, or that a last stage has failed. Events of any other sequence are ignored."""
         attempt = self._pipelined.get(event.sequence_id)
         if attempt is None or attempt.pipeline is None:
             return
-        if isinstance(event, Computed):
-            attempt.pipeline.computed(event.sequence_id, event.num_tokens)
-        elif not (isinstance(event, Admitted) and attempt.pipeline.begins_in_step(event.num_cached_tokens)):
-            self.end_pipeline(attempt)
+        match event:
+            case Computed():
+                attempt.pipeline.computed(event.sequence_id, event.num_tokens)
+            case Admitted() if attempt.pipeline.has_whole_prefix(event.num_cached_tokens):
+                pass
+            case _:
+                self._end_pipeline(attempt)
 
     def _last_stage_computed(self, state: RequestState, attempt: Attempt, pipeline: Pipeline, num_tokens: int) -> None:
         state.trace = replace(state.trace, pipeline_workers=tuple(worker.id for worker in pipeline.workers.values()))
         pipeline.computed(attempt.id, num_tokens)
         if pipeline.is_done:
-            self.end_pipeline(attempt)
+            self._end_pipeline(attempt)
 
 
 def _prefill_ms(state: RequestState, num_computed: int, cost: StepCost) -> float:

@@ -26,7 +26,7 @@ def with_helpers(
         return route
 
     willing = [worker for worker in candidates if local_prefill or worker.role is not Role.DECODE]
-    willing.sort(key=lambda worker: worker.role is Role.DECODE)  # a stream is likelier to want those back
+    willing.sort(key=lambda worker: (worker.role is Role.DECODE, worker.id))  # decode workers take shorter steps
     helpers: list[WorkerState] = []
     for worker in willing:
         if len(helpers) + 1 == last.info.num_layers:
@@ -43,7 +43,8 @@ def _can_be_pipelined(route: Route, state: RequestState) -> bool:
     info = route.prefill_worker.info
     if state.request.background or state.request.score_prompt or info.window is not None:
         return False
-    return info.num_residual_blocks > 0 and len(state.tokens) - route.num_cached_tokens > info.chunk_tokens
+    has_several_chunks = len(state.tokens) - route.num_cached_tokens > info.chunk_tokens
+    return has_several_chunks and info.num_residual_blocks > 0
 
 
 def _can_be_stage(worker: WorkerState, state: RequestState) -> bool:

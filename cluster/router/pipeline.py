@@ -12,10 +12,10 @@ from itertools import pairwise
 
 from ...engine.request import Request
 from ...engine.scheduling.sequence import PeerPrefix, Priority
-from ...engine.scheduling.stage import StageSource
+from ...engine.scheduling.stage import StagePlan, StageSource
 from ...engine.step import Layers, SequenceId
 from ...transfer.fetch.coordinator import Send
-from ..messages import AdvanceStage, Prefill, Release, StageOrder, StopStage
+from ..messages import AdvanceStage, Prefill, Release, StopStage
 from .worker_state import WorkerState
 
 
@@ -34,7 +34,7 @@ def split_layers(num_layers: int, num_stages: int) -> list[Layers]:
 class _Stage:
     worker: WorkerState
     sequence_id: SequenceId
-    order: StageOrder
+    plan: StagePlan
     num_computed: int = 0  # blocks
 
 
@@ -42,7 +42,7 @@ class Pipeline:
     def __init__(
         self, send: Send, workers: dict[SequenceId, WorkerState], request: Request, priority: Priority
     ) -> None:
-        """`workers` has each stage's, in order. The caller starts the last, with `last_order`."""
+        """`workers` has each stage's, in order. The caller starts the last, with `last_plan`."""
         self.workers = workers
         self._send = send
         self._request = request
@@ -54,12 +54,12 @@ class Pipeline:
             helper.worker.prefill_ms[helper.sequence_id] = 0.0  # not idle, yet it would make way for any prompt
 
     @property
-    def last_order(self) -> StageOrder:
-        return self._last.order
+    def last_plan(self) -> StagePlan:
+        return self._last.plan
 
     @property
     def is_done(self) -> bool:
-        return self._last.num_computed >= self._last.order.end
+        return self._last.num_computed >= self._last.plan.end
 
     def start_helpers(self, num_cached_tokens: int) -> None:
         """The last stage has been admitted, with that long a prefix."""
@@ -69,10 +69,12 @@ class Pipeline:
             return
         prefix = PeerPrefix(self._last.worker.id, self._last.num_computed)
         for helper in self._helpers:
-            prefill = Prefill(helper.sequence_id, self._request, self._priority, True, prefix, helper.order)
+            prefill = Prefill(
+                helper.sequence_id, self._request, self._priority, hands_off=True, peer_prefix=prefix, stage=helper.plan
+            )
             self._send(helper.worker.id, prefill)
 
-    def begins_in_step(self, num_cached_tokens: int) -> bool:
+    def has_whole_prefix(self, num_cached_tokens: int) -> bool:
         """Whether a helper that is admitted with that long a prefix got all that it was sent to fetch."""
         return num_cached_tokens == self._last.num_computed * self._block_size
 
@@ -90,6 +92,7 @@ class Pipeline:
         self._send(self._last.worker.id, StopStage(self._last.sequence_id))
 
     def _tell_progress(self, place: int) -> None:
+        """The first stage has none before it, and the last none after: each ignores that number."""
         stage = self._stages[place]
         before = self._stages[place - 1] if place else stage
         after = stage if stage is self._last else self._stages[place + 1]
@@ -101,5 +104,5 @@ def _chain(workers: dict[SequenceId, WorkerState], num_tokens: int) -> Iterator[
     end = num_pipelined_blocks(num_tokens, info.block_size)
     source = None
     for (sequence_id, worker), layers in zip(workers.items(), split_layers(info.num_layers, len(workers)), strict=True):
-        yield _Stage(worker, sequence_id, StageOrder(layers, source, end))
+        yield _Stage(worker, sequence_id, StagePlan(layers, source, end))
         source = StageSource(worker.id, sequence_id)

@@ -19,7 +19,6 @@ from ...engine.scheduling.budget import Budget
 from ...engine.scheduling.cost import CostFit
 from ...engine.scheduling.queues import SequenceQueues
 from ...engine.scheduling.sequence import Handoff, Sequence, Status
-from ...engine.scheduling.stage import Stage
 from ...engine.step import Row, RowResult, RunnerInfo, SequenceId, StepPlan, WorkerId
 from ...prefill.prefixes import PrefixFinder
 from ...prefill.scheduler import PrefillScheduler
@@ -68,7 +67,7 @@ class Worker:
         self._fetcher = Fetcher(id, self._pool, self._tiers, self._tell_router)
         self._blocks = BlockManager(self._pool, info, on_written=self._fetcher.save)
         self._receiver = Receiver(self._blocks, self._fetcher, self._tiers)
-        self._stages = Stages(info, self._blocks, self._fetcher, lambda id: self._tell_router(messages.StageFailed(id)))
+        self._stages = Stages(info, self._blocks, self._fetcher, on_failed=self._stage_failed)
 
         self._queues = SequenceQueues()
         prefixes = PrefixFinder(self._blocks, self._tiers)
@@ -252,8 +251,10 @@ class Worker:
                 self._add_sequence(command)
             case messages.Announce():
                 self._announce(command)
-            case messages.AdvanceStage() | messages.StopStage():
-                self._move_stage(command)
+            case messages.AdvanceStage():
+                self._stages.hear_progress(command.sequence_id, command.num_announced, command.num_taken)
+            case messages.StopStage():
+                self._stages.stop(command.sequence_id)
             case messages.Release():
                 self._release(command.sequence_id)
             case Pin() | StartTransfer() | FinishFetch():
@@ -281,8 +282,8 @@ class Worker:
             sequence.new_handoff = not sequence.priority.background
         else:
             sequence.peer_prefix = command.peer_prefix
-            if order := command.stage:
-                self._stages.add(sequence, Stage(order.layers, order.source, self._info.block_size, order.end))
+            if command.stage is not None:
+                self._stages.add(sequence, command.stage)
         if hands_off and not sequence.is_helper:
             self._blocks.protect(sequence)
         self._queues.add(sequence)
@@ -294,16 +295,6 @@ class Worker:
         sequence.handoff.num_announced = announce.num_tokens
         if announce.next_token is not None:
             sequence.tokens.append(announce.next_token)
-
-    def _move_stage(self, command: messages.AdvanceStage | messages.StopStage) -> None:
-        sequence = self._queues.get(command.sequence_id)
-        if sequence is None or sequence.stage is None:
-            return
-        if isinstance(command, messages.StopStage):
-            sequence.stage.is_stopped = True
-        else:
-            sequence.stage.num_announced = command.num_announced
-            sequence.stage.num_taken = command.num_taken
 
     def _release(self, sequence_id: SequenceId) -> None:
         sequence = self._queues.get(sequence_id)
@@ -380,10 +371,13 @@ class Worker:
     def _tell_router(self, event: messages.Event) -> None:
         self._events.append(event)
 
+    def _stage_failed(self, sequence_id: SequenceId) -> None:
+        self._events.append(messages.StageFailed(sequence_id))
+
     # Invariants.
 
     def check(self) -> None:
-        """Assert that every hold on a block belongs to a sequence or to a copy."""
+        """Assert that every hold on a block belongs to a sequence, a stage or a copy."""
         self._pool.check([*self._blocks.holds(), *self._stages.holds(), *self._fetcher.holds()])
 
     @property

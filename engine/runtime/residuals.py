@@ -16,7 +16,7 @@ class Residuals:
     def __init__(self, pool: Tensor, block_size: int, width: int, dtype: torch.dtype, on_gpu: bool) -> None:
         token_bytes = width * dtype.itemsize
         self._num_slots = pool.shape[1] // token_bytes  # in one block
-        self._slots = pool[:, : self._num_slots * token_bytes].view(len(pool), self._num_slots, token_bytes)
+        self._slots: Tensor = pool[:, : self._num_slots * token_bytes].view(len(pool), self._num_slots, token_bytes)
         self._block_size = block_size
         self._dtype = dtype
         self._on_gpu = on_gpu

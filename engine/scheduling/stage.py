@@ -25,6 +25,14 @@ class StageSource(NamedTuple):
     sequence_id: SequenceId
 
 
+class StagePlan(NamedTuple):
+    """What the router asks of a stage."""
+
+    layers: Layers
+    source: StageSource | None
+    end: int  # the block before which it stops
+
+
 def ring_length(info: RunnerInfo, num_blocks: int) -> int:
     """For how many blocks a stage keeps residuals at once, if it is to compute `num_blocks`."""
     return min(num_blocks, _RING_CHUNKS * num_blocks_for(info.chunk_tokens, info.block_size))
@@ -32,12 +40,12 @@ def ring_length(info: RunnerInfo, num_blocks: int) -> int:
 
 @dataclass
 class Stage:
-    """Its marks count blocks, from the start of the prompt."""
+    """A `StagePlan` under way. Its marks count blocks, from the start of the prompt."""
 
     layers: Layers
     source: StageSource | None
+    end: int
     block_size: int
-    end: int  # the block before which it stops
     num_announced: int = 0
     num_taken: int = 0
     num_supplied: int = 0
