@@ -11,6 +11,7 @@ from ..engine.kv.keys import BlockKey
 from ..engine.request import Request, Update
 from ..engine.scheduling.cost import StepCost
 from ..engine.scheduling.sequence import PeerPrefix, Priority
+from ..engine.scheduling.stage import StagePlan
 from ..engine.step import RunnerInfo, SequenceId, WorkerId
 from ..transfer.fetch.link import Endpoint
 from ..transfer.fetch.messages import FetchCommand, FetchEvent, Message
@@ -28,6 +29,21 @@ class Prefill(Message, frozen=True):
     priority: Priority
     hands_off: bool
     peer_prefix: PeerPrefix | None = None
+    stage: StagePlan | None = None  # makes it part of a pipeline, of which only the last stage samples
+
+
+class AdvanceStage(Message, frozen=True):
+    """How many blocks the stages before and after this one have computed."""
+
+    sequence_id: SequenceId
+    num_announced: int
+    num_taken: int
+
+
+class StopStage(Message, frozen=True):
+    """The pipeline is over: its last stage is to compute the rest of the prompt alone."""
+
+    sequence_id: SequenceId
 
 
 class Receive(Message, frozen=True):
@@ -71,7 +87,7 @@ class Ping(Message, frozen=True):
         return Slo(ttft_ms=self.ttft_ms, gap_ms=self.gap_ms)
 
 
-Command = Prefill | Receive | Announce | Release | RemovePeer | Ping | FetchCommand
+Command = Prefill | AdvanceStage | StopStage | Receive | Announce | Release | RemovePeer | Ping | FetchCommand
 
 # From a worker.
 
@@ -102,6 +118,12 @@ class Received(Message, frozen=True):
     complete: bool  # if not, this worker computes what it could not fetch
 
 
+class StageFailed(Message, frozen=True):
+    """A stage lacks room for its residuals, or could not fetch from the stage before."""
+
+    sequence_id: SequenceId
+
+
 class Heartbeat(Message, frozen=True):
     """Counters that tell a slow worker from a stuck one, and the worker's latest costs."""
 
@@ -114,7 +136,7 @@ class Heartbeat(Message, frozen=True):
 
 
 SequenceEvent = Admitted | Computed | Produced | Received
-Event = SequenceEvent | Heartbeat | FetchEvent
+Event = SequenceEvent | StageFailed | Heartbeat | FetchEvent
 
 
 class WorkerStats(Struct, frozen=True, array_like=True):

@@ -2,13 +2,14 @@
 
 Requests go in priority order, and the first that has no route holds up the rest. Three kinds wait without holding up
 anybody: a suspect, for a worker of its own; a replay, while many others are being recomputed; and a fork, for the
-prompt that its sibling computes.
+prompt that its sibling computes. A request that has the queue to itself may also get helpers.
 """
 
 from collections.abc import Collection, Iterable, Iterator
 
+from .helpers import with_helpers
 from .recovery import is_suspect
-from .request_state import Attempt, RequestState, Stage
+from .request_state import Attempt, Phase, RequestState
 from .route import Route
 from .routing import RouteCosts, pick_route
 from .worker_state import WorkerState
@@ -17,11 +18,12 @@ _MAX_REPLAYS_PER_WORKER = 8  # being recomputed at once
 
 
 def route_queue(
-    queue: Iterable[RequestState],
+    queue: Collection[RequestState],
     running: Iterable[RequestState],
     workers: Collection[WorkerState],
     costs: RouteCosts,
     local_prefill: bool,
+    long_prefill: bool,
 ) -> Iterator[tuple[RequestState, Route]]:
     """The caller must begin each attempt before it takes the next, whose route depends on the load."""
     replays = [state for state in running if state.num_attempts > 1]
@@ -43,7 +45,7 @@ def route_queue(
             continue
         elif sibling is not None:
             worker = sibling.route.decode_worker
-            has_prompt = sibling.stage is Stage.DECODE or not sibling.route.hands_off  # or is computing it
+            has_prompt = sibling.phase is Phase.DECODE or not sibling.route.hands_off  # or is computing it
             if has_prompt and worker in candidates:
                 yield state, Route.through(worker, worker, num_cached_tokens=len(state.tokens) - 1)
         else:
@@ -52,6 +54,8 @@ def route_queue(
                 return
             if is_replay:
                 num_recomputing += 1
+            if long_prefill and len(queue) == 1:
+                route = with_helpers(route, state, candidates, costs, local_prefill)
             yield state, route
 
 

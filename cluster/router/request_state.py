@@ -18,13 +18,14 @@ from ...engine.kv.keys import BlockKey, KeyChain
 from ...engine.request import Request, Trace, Update
 from ...engine.scheduling.sequence import Priority
 from ...engine.step import SequenceId
-from .route import Leg, Route
+from .pipeline import Pipeline
+from .route import Route
 from .worker_state import WorkerState
 
 RequestId = NewType("RequestId", int)
 
 
-class Stage(Enum):
+class Phase(Enum):
     SENT = auto()
     PREFILL = auto()
     HANDOFF = auto()
@@ -38,21 +39,30 @@ class Attempt:
     request: Request  # with the output so far
     keys: list[BlockKey]  # of the blocks that attention reads once the prompt is done
     fetches_early: bool  # the decode worker fetches while the prefill worker computes
-    stage: Stage = Stage.SENT
+    phase: Phase = Phase.SENT
+    handoff_begun: bool = False
+    pipeline: Pipeline | None = None  # until that has ended
 
     @property
-    def open_legs(self) -> tuple[Leg, ...]:
-        """The legs that the attempt still depends on."""
-        return self.route.legs[-1:] if self.stage is Stage.DECODE else self.route.legs
+    def depends_on(self) -> tuple[WorkerState, ...]:
+        """The workers that the attempt cannot go on without."""
+        route = self.route
+        if self.phase is Phase.DECODE:
+            return (route.decode_worker,)
+        return (*self._helpers, route.prefill_worker, route.decode_worker)
 
     @property
-    def running_on(self) -> WorkerState | None:
-        """The worker whose steps the attempt is part of."""
-        if self.stage is Stage.PREFILL:
-            return self.route.prefill_worker
-        if self.stage is Stage.DECODE:
-            return self.route.decode_worker
-        return None
+    def running_on(self) -> tuple[WorkerState, ...]:
+        """The workers whose steps the attempt is part of."""
+        if self.phase is Phase.PREFILL:
+            return (*self._helpers, self.route.prefill_worker)
+        if self.phase is Phase.DECODE:
+            return (self.route.decode_worker,)
+        return ()
+
+    @property
+    def _helpers(self) -> tuple[WorkerState, ...]:
+        return () if self.pipeline is None else self.route.helpers
 
 
 class RequestState:
@@ -68,7 +78,7 @@ class RequestState:
         self.draining_worker: WorkerState | None = None  # that has its KV, while it queues for a replay
         self.siblings: list[RequestState] = []  # the forks of its prompt, itself among them
         self._chain = chain
-        self._stage_began_ms = now_ms
+        self._phase_began_ms = now_ms
         self._delivered_trace: Trace | None = None
 
     @property
@@ -85,16 +95,16 @@ class RequestState:
 
     @property
     def is_decoding(self) -> bool:
-        return self.attempt is not None and self.attempt.stage is Stage.DECODE
+        return self.attempt is not None and self.attempt.phase is Phase.DECODE
 
     def remainder(self) -> Request:
         """The request that goes on from the tokens delivered so far."""
         return replace(self.request, output=tuple(self.tokens[len(self.request.prompt) :]))
 
-    def end_stage(self, now_ms: float) -> float:
-        """Start timing the next stage, and return how long the last one took."""
-        elapsed_ms = now_ms - self._stage_began_ms
-        self._stage_began_ms = now_ms
+    def end_phase(self, now_ms: float) -> float:
+        """Start timing the next phase, and return how long the last one took."""
+        elapsed_ms = now_ms - self._phase_began_ms
+        self._phase_began_ms = now_ms
         return elapsed_ms
 
     def with_trace(self, update: Update) -> Update:

@@ -143,9 +143,10 @@ class Router:
         if not self._queue:
             return
         local_prefill = self.config.local_prefill == "auto"
+        long_prefill = self.config.long_prefill == "auto"
         workers = self.workers.values()
         for state, route in route_queue(
-            list(self._queue), self._attempts.states(), workers, self._costs, local_prefill
+            list(self._queue), self._attempts.states(), workers, self._costs, local_prefill, long_prefill
         ):
             self._queue.remove(state)
             attempt = self._attempts.begin(state, route, self._costs.step)
@@ -173,7 +174,7 @@ class Router:
 
     def _replay(self, state: RequestState, now_ms: float) -> None:
         self._attempts.end(state)
-        state.end_stage(now_ms)
+        state.end_phase(now_ms)
         self._enqueue(state)
         self.totals.replays += 1
 
@@ -203,6 +204,8 @@ class Router:
             match event:
                 case messages.Produced() | messages.Admitted() | messages.Computed() | messages.Received():
                     self._advance(event, now_ms)
+                case messages.StageFailed():
+                    self._attempts.stage_event(event)
                 case RequestFetch():
                     self._transfers.requested(event)
                 case Pinned():
@@ -218,7 +221,8 @@ class Router:
 
     def _advance(self, event: messages.SequenceEvent, now_ms: float) -> None:
         state = self._attempts.get(event.sequence_id)
-        if state is None:
+        if state is None:  # it is a helper's, or late
+            self._attempts.stage_event(event)
             return
         match event:
             case messages.Produced():
@@ -315,7 +319,7 @@ class Router:
     def _update_costs(self) -> None:
         # One set of costs for all: a worker that once looked slow would otherwise get no work to correct that with.
         if self.workers:
-            cost = StepCost.mean(worker.cost.times(crowding) for worker, crowding in self._crowdings().items())
+            cost = StepCost.mean(worker.cost.scaled(crowding) for worker, crowding in self._crowdings().items())
             limit_ms = step_limit_ms(cost, self.config.slo, has_streams=True)
             self._costs = RouteCosts(cost, limit_ms, self._transfers.block_ms)
 

@@ -22,6 +22,7 @@ from ...engine.scheduling.sequence import Handoff, Sequence, Status
 from ...engine.step import Row, RowResult, RunnerInfo, SequenceId, StepPlan, WorkerId
 from ...prefill.prefixes import PrefixFinder
 from ...prefill.scheduler import PrefillScheduler
+from ...prefill.stages import Stages
 from ...transfer.fetch.fetcher import Fetcher
 from ...transfer.fetch.link import Endpoint
 from ...transfer.fetch.messages import FinishFetch, Pin, StartTransfer
@@ -66,6 +67,7 @@ class Worker:
         self._fetcher = Fetcher(id, self._pool, self._tiers, self._tell_router)
         self._blocks = BlockManager(self._pool, info, on_written=self._fetcher.save)
         self._receiver = Receiver(self._blocks, self._fetcher, self._tiers)
+        self._stages = Stages(info, self._blocks, self._fetcher, on_failed=self._stage_failed)
 
         self._queues = SequenceQueues()
         prefixes = PrefixFinder(self._blocks, self._tiers)
@@ -115,7 +117,7 @@ class Worker:
         chunk_tokens = self._info.chunk_tokens
         has_streams = self._takes_handoffs or self._decode.has_streams()
         handoff_imminent = self._decode.is_handoff_imminent(within_tokens=chunk_tokens)
-        return Budget(self._fit.cost, self._slo, chunk_tokens, has_streams, handoff_imminent)
+        return Budget(self._stages.step_cost(self._fit.cost), self._slo, chunk_tokens, has_streams, handoff_imminent)
 
     def _schedule(self, num_tokens: dict[Sequence, int], num_drafts: dict[Sequence, int]) -> StepPlan:
         previous_rows = {}
@@ -195,6 +197,7 @@ class Worker:
                 self._blocks.release(sequence)
             case Status.PREFILL:
                 self._events.append(messages.Admitted(sequence.id, sequence.num_computed))
+                self._stages.admitted(sequence)
             case Status.HANDED_OFF:
                 self._free(sequence)
             case Status.FINISHED:
@@ -208,12 +211,14 @@ class Worker:
             return
         if self._tiers.enabled:
             self._fetcher.touch(sequence.keys)
+        self._stages.remove(sequence)
         self._blocks.release(sequence)
         self._draft_policy.remove(sequence)
         self._retired.append(sequence.id)
 
     def _advance_fetches(self) -> None:
         """Call whenever blocks may have been freed, announced or copied."""
+        self._stages.advance()
         while True:
             self._decode.admit_handoffs()
             all_fetched = self._receiver.advance()
@@ -246,6 +251,10 @@ class Worker:
                 self._add_sequence(command)
             case messages.Announce():
                 self._announce(command)
+            case messages.AdvanceStage():
+                self._stages.hear_progress(command.sequence_id, command.num_announced, command.num_taken)
+            case messages.StopStage():
+                self._stages.stop(command.sequence_id)
             case messages.Release():
                 self._release(command.sequence_id)
             case Pin() | StartTransfer() | FinishFetch():
@@ -273,7 +282,9 @@ class Worker:
             sequence.new_handoff = not sequence.priority.background
         else:
             sequence.peer_prefix = command.peer_prefix
-        if hands_off:
+            if command.stage is not None:
+                self._stages.add(sequence, command.stage)
+        if hands_off and not sequence.is_helper:
             self._blocks.protect(sequence)
         self._queues.add(sequence)
 
@@ -360,11 +371,14 @@ class Worker:
     def _tell_router(self, event: messages.Event) -> None:
         self._events.append(event)
 
+    def _stage_failed(self, sequence_id: SequenceId) -> None:
+        self._events.append(messages.StageFailed(sequence_id))
+
     # Invariants.
 
     def check(self) -> None:
-        """Assert that every hold on a block belongs to a sequence or to a copy."""
-        self._pool.check([*self._blocks.holds(), *self._fetcher.holds()])
+        """Assert that every hold on a block belongs to a sequence, a stage or a copy."""
+        self._pool.check([*self._blocks.holds(), *self._stages.holds(), *self._fetcher.holds()])
 
     @property
     def idle(self) -> bool:
