@@ -72,7 +72,7 @@ class Host:
         """`hosts` will have every host, by id. One plan is repeated for up to `horizon_ms`."""
         info = replace(machine.info, depth=1, max_draft_tokens=0)
         probes = [plan_of(*shape) for shape in _PROBE_SHAPES]
-        fit = CostFit((plan, machine.time_ms(plan) * machine.crowding) for plan in probes)
+        fit = CostFit((plan, machine.timed_ms(machine.time_ms(plan), machine.crowding)) for plan in probes)
         self._repeats = _RepeatPolicy(info, horizon_ms)
         self.worker = Worker(worker_id, info, info.fingerprint, fit, draft_policy=self._repeats)
         self.usage = WorkerUsage()
@@ -82,6 +82,7 @@ class Host:
         self._send_report = send_report
         self._link_free_ms = 0.0
         self._running: StepPlan | None = None
+        self._step_ms = 0.0  # of the running plan's first repeat, by the worker's own clock
         self._times_ms: list[float] = []  # when the running plan began, then when each of its repeats ends
 
     def handle(self, commands: list[Command]) -> None:
@@ -124,6 +125,7 @@ class Host:
         slowdown = self._slowdown()
         durations_ms = (slowdown * (first_ms + growth_ms * number) for number in range(self._repeats.num_steps))
         self._running = plan
+        self._step_ms = self._machine.timed_ms(first_ms, slowdown)
         self._times_ms = list(accumulate(durations_ms, initial=self._clock.now_ms))
         self._clock.at(self._times_ms[-1], self._collect, plan)
 
@@ -161,5 +163,5 @@ class Host:
             if not is_helper and (row.sample is None or row.sample.position == 0):
                 self.usage.prefill_tokens += len(row.token_ids)
 
-        self.worker.absorb([sampled[0] if row.sample else RowResult() for row in plan.rows], ends_ms[0] - began_ms)
+        self.worker.absorb([sampled[0] if row.sample else RowResult() for row in plan.rows], self._step_ms)
         self._work()

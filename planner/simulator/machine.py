@@ -37,6 +37,10 @@ class Machine:
             time_ms -= _num_shared_blocks(plan) * self.info.block_size * self.cost.key_ms
         return time_ms * plan.layer_share
 
+    def timed_ms(self, time_ms: float, slowdown: float) -> float:
+        """What a worker's `StepClock` makes of a step that the others slowed. Core time does not show them."""
+        return time_ms if self.info.shares_cores else time_ms * slowdown
+
 
 def plan_of(num_rows: int, start: int, num_tokens: int) -> StepPlan:
     """A plan of equal rows, which is good only for working out its cost."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import structs
 
-from ...engine import defaults
+from ...engine import defaults, host
 from ...engine.config import COLOCATED, Config
 from ...engine.errors import StartError
 from ...engine.kv.keys import num_blocks_for
@@ -121,6 +121,7 @@ def _runner_info(config: Config, spec: ModelSpec, status: Mapping[str, Any]) -> 
     """What the workers' runners settled on. The status has most of it, and the config and the model give the rest."""
     workers = status["workers"]
     device = "cuda" if workers[0]["backend"].startswith("cuda") else "cpu"
+    is_native = workers[0]["backend"].startswith("cpu")
     as_served = spec.narrowed(config.kv.window, config.kv.sink_tokens)
     return RunnerInfo(
         backend=workers[0]["backend"],
@@ -131,6 +132,8 @@ def _runner_info(config: Config, spec: ModelSpec, status: Mapping[str, Any]) -> 
         chunk_tokens=config.chunk_tokens or defaults.CHUNK_TOKENS[device],
         window=as_served.window,
         sink_tokens=as_served.sink_tokens,
+        num_layers=len(spec.layers),
+        num_shared_cores=host.num_cores() if config.cores == "shared" and is_native else 0,
     )
 
 
