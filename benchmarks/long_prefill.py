@@ -5,9 +5,6 @@ import random
 import statistics
 import tempfile
 import time
-from dataclasses import replace
-
-import msgspec
 
 from kvbaton import Cluster
 from kvbaton.engine.config import Config
@@ -62,8 +59,7 @@ def simulated(options: argparse.Namespace) -> dict[str, float]:
     for setting in SETTINGS:
         config = Config(model=options.model, workers=options.workers, ratio=options.ratio, long_prefill=setting)
         machine = estimate(spec, config, find_gpu(options.gpu))
-        info = msgspec.structs.replace(machine.info, num_layers=len(spec.layers), num_residual_blocks=1)
-        (timing,) = simulate(config, replace(machine, info=info), workload).timings
+        (timing,) = simulate(config, machine, workload).timings
         if timing.error:
             raise SystemExit(timing.error)
         times_s[setting] = timing.ttft_ms / 1000

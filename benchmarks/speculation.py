@@ -17,6 +17,7 @@ from kvbaton.cluster.worker.worker import Worker
 from kvbaton.decode.speculation.proposers import load_proposer
 from kvbaton.decode.speculation.runner import SpeculativeRunner
 from kvbaton.engine.config import Config
+from kvbaton.engine.cores import OwnCores
 from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.placement import Placement
 from kvbaton.engine.request import Request, Sampling
@@ -81,9 +82,9 @@ def main() -> None:
     placement = Placement("cpu", os.cpu_count(), 1.0, vector_paths()[0])
     runner = load_runner(checkpoint, config, placement, lambda size: torch.zeros(size, dtype=torch.uint8))
     speculative_runner = SpeculativeRunner(
-        runner, load_proposer(checkpoint, config, placement), config.speculation.tokens
+        runner, load_proposer(checkpoint, config, placement), config.speculation.tokens, OwnCores()
     )
-    probes = list(probe(runner, checkpoint.spec.max_positions))
+    probes = list(probe(runner, checkpoint.spec.max_positions, OwnCores()))
     sides = plain, speculating = Side(runner, probes, 0), Side(speculative_runner, probes, 1)
 
     for place, (task, (text, settings)) in enumerate(TASKS.items()):

@@ -80,7 +80,6 @@ class Ping(Message, frozen=True):
 
     ttft_ms: float
     gap_ms: float
-    takes_handoffs: bool  # a stream may then arrive at any moment, so every step keeps the gap
 
     @property
     def slo(self) -> Slo:

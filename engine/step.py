@@ -1,6 +1,5 @@
 """The plain data that passes between a worker's schedulers and its runner, and the runner's contract."""
 
-from collections.abc import Callable
 from typing import NamedTuple, NewType, Protocol
 
 from msgspec import Struct
@@ -11,9 +10,6 @@ from .request import Logprobs, Sampling
 BlockId = NewType("BlockId", int)
 SequenceId = NewType("SequenceId", int)
 WorkerId = NewType("WorkerId", int)  # never reused: a replacement is a new peer
-
-StepClock = Callable[[], float]
-"""What steps are timed by, in seconds. On shared cores it is core time: it runs slow while neighbours hold some."""
 
 
 class SampleRequest(Struct, frozen=True):

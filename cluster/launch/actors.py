@@ -38,7 +38,7 @@ class WorkerActors:
         self.id = worker_id
         self.node_info: NodeInfo | None = None  # once placed
         self.has_joined = False  # any router
-        self._shared_files: Address | None = None  # where it offers them, once it has joined its neighbours
+        self._shared_files: list[Address] = []  # where each rank offers them, once it has joined its neighbours
         self.num_absences = 0  # the router's views in a row that lacked this worker, while it was serving
         self._request = request
         self._timeouts = timeouts
@@ -86,10 +86,10 @@ class WorkerActors:
     async def join_neighbours(self, workers: Collection["WorkerActors"]) -> None:
         """Share cores and weights with the others on the node. Two that did this at once might miss each other."""
         offers = [other._shared_files for other in workers if other._node == self._node and other._shared_files]
-        for actor in self._actors:
-            call = actor.join_neighbours.remote(offers, len(self._actors), self._timeouts.silence_s)
-            offers = [await self._guard(call)]
-        (self._shared_files,) = offers
+        self._shared_files = await self._all(
+            actor.join_neighbours.remote([offer[rank] for offer in offers], self._timeouts.silence_s)
+            for rank, actor in enumerate(self._actors)
+        )
 
     async def load(self, checkpoint: Checkpoint, config: Config, placement: Placement) -> RunnerInfo:
         needs_nccl = self._request.needs_nccl

@@ -55,11 +55,11 @@ class RankActor:
 
         return NodeInfo(self._node, host.num_cores(), vector_paths())
 
-    def join_neighbours(self, neighbours: Sequence[Address], num_ranks: int, timeout_s: float) -> Address:
-        """Returns where later ranks can join this one."""
+    def join_neighbours(self, neighbours: Sequence[Address], timeout_s: float) -> Address:
+        """Returns where later neighbours can join this one."""
         from ..worker.neighbours import SharedFiles
 
-        self._shared = SharedFiles(neighbours, num_ranks, self._host, timeout_s)
+        self._shared = SharedFiles(neighbours, self._host, timeout_s)
         return self._shared.address
 
     def download(self, checkpoint: Checkpoint, device: str, needs_nccl: bool) -> None:
@@ -78,7 +78,8 @@ class RankActor:
         from ..worker.rank import RankLocation, load_rank
 
         if self._shared is not None:
-            placement = replace(placement, sharing=self._shared.open(self._rank, host.num_cores()))
+            num_cores = max(1, host.num_cores() // config.tensor_parallel)
+            placement = replace(placement, sharing=self._shared.open(num_cores))
         location = RankLocation(self._rank, self._node, self._host)
         self._loaded = load_rank(checkpoint, config, placement, location, rendezvous)
         release_free_memory()

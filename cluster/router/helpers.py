@@ -10,6 +10,7 @@ from dataclasses import replace
 from ...engine.kv.keys import num_blocks_for
 from ...engine.scheduling.block_manager import GROWTH_TOKENS
 from ...engine.scheduling.stage import ring_length
+from .neighbours import are_neighbours
 from .pipeline import num_pipelined_blocks, split_layers
 from .request_state import RequestState
 from .route import Route
@@ -62,7 +63,7 @@ def _compete(one: WorkerState, other: WorkerState) -> bool:
         return True
     if one.endpoint.gpu is not None:
         return one.endpoint.gpu == other.endpoint.gpu
-    return one.info.shares_cores and other.info.shares_cores and one.endpoint.node == other.endpoint.node
+    return are_neighbours(one, other)
 
 
 def _prefill_ms(route: Route, state: RequestState, helpers: list[WorkerState], costs: RouteCosts) -> float:

@@ -32,11 +32,11 @@ from .health import TICK_S
 from .limits import check_length, check_queue
 from .load import LoadMeter
 from .membership import Membership
-from .neighbours import crowdings
+from .neighbours import costs_when_crowded
 from .recovery import Fail, Replay, recover
 from .request_state import RequestId, RequestState
 from .routing import RouteCosts
-from .worker_state import Role, WorkerState
+from .worker_state import WorkerState
 
 # A prompt is due this many times its own prefill time after it arrives. So a short one overtakes a long one, but only
 # for so long.
@@ -308,18 +308,13 @@ class Router:
         self.balancer.reconfigure(self.config)
         self._membership.assign_roles(self.balancer.ratio, self.balancer.num_workers)
         slo = self.config.slo
-        for worker, crowding in self._crowdings().items():
-            # By the worker's clock, the limits are those that it keeps even if every neighbour wakes in mid-step.
-            ping = messages.Ping(slo.ttft_ms / crowding, slo.gap_ms / crowding, worker.role is Role.DECODE)
-            self._send(worker.id, ping)
-
-    def _crowdings(self) -> dict[WorkerState, float]:
-        return crowdings(self.workers.values(), self.config.tensor_parallel)
+        for worker in self.workers.values():
+            self._send(worker.id, messages.Ping(slo.ttft_ms, slo.gap_ms))
 
     def _update_costs(self) -> None:
         # One set of costs for all: a worker that once looked slow would otherwise get no work to correct that with.
         if self.workers:
-            cost = StepCost.mean(worker.cost.scaled(crowding) for worker, crowding in self._crowdings().items())
+            cost = StepCost.mean(costs_when_crowded(self.workers.values()))
             limit_ms = step_limit_ms(cost, self.config.slo, has_streams=True)
             self._costs = RouteCosts(cost, limit_ms, self._transfers.block_ms)
 

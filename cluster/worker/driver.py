@@ -10,7 +10,8 @@ import threading
 import time
 from collections import deque
 
-from ...engine.step import Runner, StepClock
+from ...engine.cores import Cores
+from ...engine.step import Runner
 from ...transfer.fetch.link import Links
 from ...transfer.fetch.messages import StartTransfer
 from ...transfer.fetch.tier import TierResult, Tiers
@@ -24,12 +25,12 @@ _RECONNECT_S = 0.2
 
 
 class WorkerDriver:
-    def __init__(self, worker: Worker, runner: Runner, links: Links, tiers: Tiers, clock: StepClock) -> None:
+    def __init__(self, worker: Worker, runner: Runner, links: Links, tiers: Tiers, cores: Cores) -> None:
         self._worker = worker
         self._runner = runner
         self._links = links
         self._tiers = tiers
-        self._clock = clock
+        self._cores = cores
         self._changed = threading.Condition()  # the one lock
         self._router: Connection | None = None  # while connected
         self._link_commands: list[StartTransfer | RemovePeer] = []  # not yet passed on to the links
@@ -70,21 +71,22 @@ class WorkerDriver:
         while not self._stopped:
             with self._changed:
                 self._issue_link_commands()
-                plan = self._worker.plan()
+                plan = self._worker.plan(self._cores.part())
+                self._cores.hold(self._worker.gap_to_keep_ms)
                 self._flush()
                 if plan is None and not launch_times_s:
                     if not self._stopped:
                         self._changed.wait()
                     continue
             if plan is not None:
-                launch_times_s.append(self._clock())
+                launch_times_s.append(self._cores.clock_s())
                 self._runner.launch(plan)
                 if len(launch_times_s) < self._runner.info.depth:
                     continue  # plan the next step while this one runs
             results = self._runner.collect()
             # A step that was queued behind another began only when that one ended.
             began_s = max(launch_times_s.popleft(), collected_s)
-            collected_s = self._clock()
+            collected_s = self._cores.clock_s()
             with self._changed:
                 self._worker.absorb(results, (collected_s - began_s) * 1000)
 

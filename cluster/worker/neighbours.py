@@ -19,18 +19,21 @@ if TYPE_CHECKING:
 
 
 class SharedFiles:
-    def __init__(self, neighbours: Sequence[Address], num_ranks: int, host: str, timeout_s: float) -> None:
-        """Each of `neighbours` has `timeout_s` to answer. `num_ranks` are in one worker."""
-        files = _fetch_from_any(neighbours, timeout_s) or _new_files(num_ranks)
-        self._leases, *self._weights = files
+    def __init__(self, neighbours: Sequence[Address], host: str, timeout_s: float) -> None:
+        """Each of `neighbours` has `timeout_s` to answer."""
+        files = _fetch_from_any(neighbours, timeout_s) or [
+            unnamed_file("kvbaton-leases"),
+            unnamed_file("kvbaton-weights"),
+        ]
+        self._leases, self._weights = files
         self._listener = Listener(host, hold_s=timeout_s)
         self.address = self._listener.address(secrets.token_bytes(32))
         offer_files(self._listener, self.address.secret, files)
 
-    def open(self, rank: int, num_cores: int) -> "Sharing":
+    def open(self, num_cores: int) -> "Sharing":
         from ...engine.backends.cpu.sharing import Sharing  # it needs the native kernels
 
-        return Sharing(self._leases, self._weights[rank], num_cores)
+        return Sharing(self._leases, self._weights, num_cores)
 
     def close(self) -> None:
         """Stop offering the files."""
@@ -42,7 +45,3 @@ def _fetch_from_any(neighbours: Sequence[Address], timeout_s: float) -> list[Fil
         with contextlib.suppress(LinkError, OSError):  # it has died or frozen, and will be replaced
             return fetch_files(neighbour, Deadline.after(timeout_s))
     return None
-
-
-def _new_files(num_ranks: int) -> list[FileIO]:
-    return [unnamed_file("kvbaton-leases"), *(unnamed_file("kvbaton-weights") for _ in range(num_ranks))]

@@ -4,7 +4,6 @@ Ranks wait for each other within `timeouts.step_s`, except while they load, whic
 must therefore watch for one that is frozen (`cluster/launch/watchdog.py`), and end them all if one fails.
 """
 
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ import torch
 from ...decode.speculation.proposers import load_proposer
 from ...decode.speculation.runner import SpeculativeRunner
 from ...engine.config import Config
+from ...engine.cores import Cores, OwnCores
 from ...engine.errors import StartError
 from ...engine.model.spec import Checkpoint
 from ...engine.model.weights import fetch_weights
@@ -22,7 +22,7 @@ from ...engine.placement import Placement
 from ...engine.runtime.load import load_runner
 from ...engine.runtime.probe import probe
 from ...engine.scheduling.cost import CostFit
-from ...engine.step import Runner, RunnerInfo, StepClock, WorkerId
+from ...engine.step import Runner, RunnerInfo, WorkerId
 from ...transfer.io.connection import Address, Connection
 from ...transfer.io.listener import Listener
 from ...transfer.io.waiting import Deadline
@@ -52,7 +52,7 @@ class LeaderRank:
     """Rank 0, which may be the only one. It runs the worker and talks to the router."""
 
     def __init__(
-        self, info: RunnerInfo, runner: Runner, leader: Leader, max_positions: int, claims: ExitStack, clock: StepClock
+        self, info: RunnerInfo, runner: Runner, leader: Leader, max_positions: int, claims: ExitStack, cores: Cores
     ) -> None:
         """`runner` is `leader`, perhaps with speculation around it. `claims` are given up once the rank has served."""
         self.info = info
@@ -60,15 +60,15 @@ class LeaderRank:
         self._leader = leader
         self._max_positions = max_positions
         self._claims = claims
-        self._clock = clock
+        self._cores = cores
         self._driver: WorkerDriver | None = None  # while serving
 
     def serve(self, worker_id: WorkerId, key_root: bytes, router: Address) -> None:
         """Work until `stop`, or until a follower is lost. The followers must be following, as this runs steps."""
         with self._claims, closing(self._leader):
-            fit = CostFit(probe(self._runner, self._max_positions, self._clock))
+            fit = CostFit(probe(self._runner, self._max_positions, self._cores))
             worker = Worker(worker_id, self._runner.info, key_root, fit, self._leader.contents)
-            self._driver = WorkerDriver(worker, self._runner, links=self._leader, tiers=self._leader, clock=self._clock)
+            self._driver = WorkerDriver(worker, self._runner, links=self._leader, tiers=self._leader, cores=self._cores)
             self._leader.listen(on_loss=self.stop)
             self._driver.run(router)
 
@@ -122,14 +122,14 @@ def load_rank(
         followers = _meet_followers(group, rendezvous, placement, step_s)
 
     leader = Leader(runner, links, tiers, followers)
-    clock = placement.sharing.core_time_s if placement.sharing else time.perf_counter
+    cores: Cores = placement.sharing.cores if placement.sharing else OwnCores()
     worker_runner: Runner = leader
     if proposer is not None:
-        worker_runner = SpeculativeRunner(leader, proposer, config.speculation.tokens, clock)
+        worker_runner = SpeculativeRunner(leader, proposer, config.speculation.tokens, cores)
     max_positions = checkpoint.spec.max_positions
     notices = (*runner.info.notices, *_size_notices(config, runner.info, runner.pool.nbytes, max_positions))
     info = msgspec.structs.replace(runner.info, notices=notices)
-    return LeaderRank(info, worker_runner, leader, max_positions, claims, clock)
+    return LeaderRank(info, worker_runner, leader, max_positions, claims, cores)
 
 
 def _claim_disk_number(config: Config, placement: Placement, is_leader: bool, claims: ExitStack) -> int:

@@ -60,7 +60,6 @@ class Worker:
         self._key_root = key_root
         self._fit = fit
         self._slo = Slo()
-        self._takes_handoffs = False
 
         self._pool = BlockPool(info.num_blocks)
         self._tiers = TierIndex(tier_contents or {})
@@ -84,14 +83,14 @@ class Worker:
 
     # The step: plan, run (by the caller), absorb.
 
-    def plan(self) -> StepPlan | None:
-        """The next step to launch, or None if there is nothing to do until a result or a command arrives."""
+    def plan(self, core_part: float = 1.0) -> StepPlan | None:
+        """The next step, sized for that part of the cores, or None if it has to wait for a result or a command."""
         if len(self._launched) == self._info.depth:
             return None
         if self._launched and not self._decode.can_plan_ahead():
             return None
 
-        budget = self._new_budget()
+        budget = self._new_budget(core_part)
         decode = self._decode.plan(budget)
         prefill = self._prefill.plan(budget)
         self._num_preemptions += decode.num_preempted
@@ -110,14 +109,20 @@ class Worker:
         if decode.num_preempted or prefill.needs_replan:  # a fetch may now begin, or a handoff come in
             self._advance_fetches()
             if plan is None:
-                return self.plan()
+                return self.plan(core_part)
         return plan
 
-    def _new_budget(self) -> Budget:
+    @property
+    def gap_to_keep_ms(self) -> float:
+        """The time within which the step just planned is to end, or 0 if no stream waits for it."""
+        return self._slo.gap_ms if self._decode.has_streams() else 0.0
+
+    def _new_budget(self, core_part: float) -> Budget:
+        cost = self._stages.step_cost(self._fit.cost)
         chunk_tokens = self._info.chunk_tokens
-        has_streams = self._takes_handoffs or self._decode.has_streams()
+        has_streams = self._decode.has_streams()
         handoff_imminent = self._decode.is_handoff_imminent(within_tokens=chunk_tokens)
-        return Budget(self._stages.step_cost(self._fit.cost), self._slo, chunk_tokens, has_streams, handoff_imminent)
+        return Budget(cost, self._slo, chunk_tokens, core_part, has_streams, handoff_imminent)
 
     def _schedule(self, num_tokens: dict[Sequence, int], num_drafts: dict[Sequence, int]) -> StepPlan:
         previous_rows = {}
@@ -263,7 +268,6 @@ class Worker:
                 self._fetcher.remove_peer(command.peer)
             case messages.Ping():
                 self._slo = command.slo
-                self._takes_handoffs = command.takes_handoffs
                 self._events.append(self._heartbeat())
             case _:
                 assert_never(command)

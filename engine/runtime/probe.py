@@ -3,15 +3,15 @@
 The steps overwrite the pool's first blocks, so they must be done before any block is given a key or loaded from a tier.
 """
 
-import time
 from collections.abc import Iterator
 
+from ..cores import Cores
 from ..kv.keys import num_blocks_for
 from ..request import Sampling
-from ..step import BlockId, Row, Runner, SampleRequest, SequenceId, StepClock, StepPlan
+from ..step import BlockId, Row, Runner, SampleRequest, SequenceId, StepPlan
 
 
-def probe(runner: Runner, max_positions: int, clock: StepClock = time.perf_counter) -> Iterator[tuple[StepPlan, float]]:
+def probe(runner: Runner, max_positions: int, cores: Cores) -> Iterator[tuple[StepPlan, float]]:
     """Time a few steps of different shapes on the empty pool. This also warms the runner up."""
     info = runner.info
     max_length = min(max_positions, info.num_blocks * info.block_size)
@@ -33,11 +33,11 @@ def probe(runner: Runner, max_positions: int, clock: StepClock = time.perf_count
         plan_of(num_rows=1, start=far_start, num_tokens=1),
     ]
     for plan in plans:
-        yield plan, min(_time_ms(runner, plan, clock) for _ in range(2))  # a shape's first step may pay for set-up
+        yield plan, min(_time_ms(runner, plan, cores) for _ in range(2))  # a shape's first step may pay for set-up
 
 
-def _time_ms(runner: Runner, plan: StepPlan, clock: StepClock) -> float:
-    began_s = clock()
+def _time_ms(runner: Runner, plan: StepPlan, cores: Cores) -> float:
+    began_s = cores.clock_s()
     runner.launch(plan)
     runner.collect()
-    return (clock() - began_s) * 1000
+    return (cores.clock_s() - began_s) * 1000

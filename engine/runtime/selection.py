@@ -93,7 +93,7 @@ def _select_for_cpu(model_name: str, layout: KvLayout, placement: Placement) -> 
     stored_dtype = layout.shard.model.dtype
     if stored_dtype != layout.dtype:
         notices = (f"the {stored_dtype} weights of {model_name} run in bfloat16",)
-    num_shared_cores = placement.sharing.num_cores if placement.sharing else 0
+    num_shared_cores = placement.sharing.cores.count if placement.sharing else 0
     return Selection(CpuBackend(layout, path, placement), layout, "cpu", notices, num_shared_cores=num_shared_cores)
 
 

@@ -25,8 +25,11 @@ def step_limit_ms(cost: StepCost, slo: Slo, has_streams: bool) -> float:
 class Budget:
     """The time and the prompt tokens that one step has left."""
 
-    def __init__(self, cost: StepCost, slo: Slo, chunk_tokens: int, has_streams: bool, handoff_imminent: bool) -> None:
-        limit_ms = step_limit_ms(cost, slo, has_streams)
+    def __init__(
+        self, cost: StepCost, slo: Slo, chunk_tokens: int, core_part: float, has_streams: bool, handoff_imminent: bool
+    ) -> None:
+        """Costs are in core time, of which the step gets `core_part` in each real millisecond."""
+        limit_ms = core_part * step_limit_ms(cost.scaled(1 / core_part), slo, has_streams)
         self._min_tokens = _MIN_CHUNK_TOKENS
         if handoff_imminent:  # the handoff will arrive in mid-step, so the stream's first gap spans two steps
             limit_ms /= 2

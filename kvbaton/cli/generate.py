@@ -51,6 +51,8 @@ def _describe_trace(last: Piece) -> str:
     assert usage and trace
     prompt = f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached) in {trace.prefill_ms:.0f} ms"
     lines = ["", f"prefill  worker {trace.prefill_worker}: {prompt}"]
+    if trace.pipeline_workers:
+        lines.append(f"         in a pipeline of workers {', '.join(map(str, trace.pipeline_workers))}")
     if trace.link:
         lines.append(f"handoff  {trace.blocks_moved} KV blocks moved by {trace.link} in {trace.handoff_ms:.1f} ms")
     lines.append(f"decode   worker {trace.decode_worker}: {usage.completion_tokens} tokens ({last.finish_reason})")

@@ -111,7 +111,7 @@ class Host:
     def _work(self) -> None:
         if self._running is None:
             self._repeats.num_steps = 1
-            plan = self.worker.plan()
+            plan = self.worker.plan(self._machine.core_part(self._slowdown()))
             if plan is not None:
                 self._launch(plan)
         report = self.worker.report()

@@ -37,8 +37,12 @@ class Machine:
             time_ms -= _num_shared_blocks(plan) * self.info.block_size * self.cost.key_ms
         return time_ms * plan.layer_share
 
+    def core_part(self, slowdown: float) -> float:
+        """What a worker's `Cores.part` is while the others slow it so."""
+        return 1 / slowdown if self.info.shares_cores else 1.0
+
     def timed_ms(self, time_ms: float, slowdown: float) -> float:
-        """What a worker's `StepClock` makes of a step that the others slowed. Core time does not show them."""
+        """What a worker's own clock makes of a step that the others slowed. Core time does not show them."""
         return time_ms if self.info.shares_cores else time_ms * slowdown
 
 

@@ -5,6 +5,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from itertools import chain
 
 from kvbaton.cluster.router.driver import RouterDriver
 from kvbaton.cluster.worker.neighbours import SharedFiles
@@ -24,7 +25,7 @@ def load_worker(checkpoint, config, node="a", num_threads=1, files=None):
     rendezvous = open_rendezvous(HOST, num_ranks) if num_ranks > 1 else None
 
     def load(rank):
-        sharing = files.open(rank, num_threads) if files else None
+        sharing = files[rank].open(num_threads) if files else None
         placement = Placement("cpu", num_threads, 1.0, vector_paths()[0], sharing=sharing)
         return load_rank(checkpoint, config, placement, RankLocation(rank, node, HOST), rendezvous)
 
@@ -50,7 +51,7 @@ async def running(checkpoint, nodes, num_threads=1, **settings):
 
     files = {}
     if config.cores == "shared":
-        files = {node: SharedFiles([], config.tensor_parallel, HOST, 5) for node in set(nodes)}
+        files = {node: [SharedFiles([], HOST, 5) for _ in range(config.tensor_parallel)] for node in set(nodes)}
     leaders, threads = [], []
     for worker_id, node in enumerate(nodes):
         leader, *followers = await asyncio.to_thread(
@@ -72,5 +73,5 @@ async def running(checkpoint, nodes, num_threads=1, **settings):
     for thread in threads:
         thread.join()
     routing.cancel()
-    for shared in files.values():
+    for shared in chain(*files.values()):
         shared.close()

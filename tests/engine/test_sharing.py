@@ -20,9 +20,9 @@ from tests.cluster.conftest import eventually
 
 from .harness import NATIVE, load, logits, prompt
 
-_native = pytest.importorskip("kvbaton.engine.backends.cpu._native")
+pytest.importorskip("kvbaton.engine.backends.cpu._native")
 
-from kvbaton.engine.backends.cpu.sharing import Sharing  # noqa: E402
+from kvbaton.engine.backends.cpu.sharing import Sharing
 
 MIB = 1 << 20
 # It runs empty ops for ever, with nothing heavier imported than the kernels.
@@ -147,9 +147,9 @@ def test_cores_are_divided_among_the_busy_and_those_of_the_dead_and_frozen_come_
     sharing = Sharing(*files, num_cores=6)
 
     def gets(num_cores):
-        return eventually(lambda: _native.allowance(sharing.cores) == num_cores, timeout_s=30)
+        return eventually(lambda: sharing.cores.part() == num_cores / 6, timeout_s=30)
 
-    assert _native.allowance(sharing.cores) == 6
+    assert sharing.cores.part() == 1
     first = start_busy_neighbour()
     assert gets(3)
     second = start_busy_neighbour()
@@ -170,10 +170,23 @@ def test_core_time_runs_slow_by_the_part_of_the_cores_that_a_neighbour_holds(lla
 
     # The two clocks are read one inside the other, so the bounds hold however slowly this runs.
     outer_s = time.monotonic()
-    core_s = sharing.core_time_s()
+    core_s = sharing.cores.clock_s()
     inner_s = time.monotonic()
     logits(runner, prompt(200))
     inner_s = time.monotonic() - inner_s
-    core_s = sharing.core_time_s() - core_s
+    core_s = sharing.cores.clock_s() - core_s
     outer_s = time.monotonic() - outer_s
     assert inner_s / 2 <= core_s <= outer_s / 2
+
+
+def test_a_waking_neighbour_waits_until_held_cores_are_due_even_if_their_step_never_ends(llama, files):
+    holder, waker = (Sharing(*files, num_cores=4) for _ in range(2))
+    holding, waking = (load(llama, NATIVE[0], sharing=sharing) for sharing in (holder, waker))
+    assert eventually(lambda: holder.cores.part() == 1)
+    began_s = time.monotonic()
+    holder.cores.hold(300)
+    with pytest.raises(ValueError, match="outside the vocabulary"):  # it never ends its step, as if it had died
+        logits(holding, (1 << 20,))
+
+    logits(waking, prompt(4))
+    assert time.monotonic() - began_s >= 0.3

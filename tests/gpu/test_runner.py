@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kvbaton.engine.backends.cuda import graphs
+from kvbaton.engine.cores import OwnCores
 from kvbaton.engine.model import calibration
 from kvbaton.engine.request import Sampling
 from kvbaton.engine.runtime.probe import probe
@@ -150,7 +151,7 @@ def test_launching_never_waits_for_the_gpu(real_gpu, llama):
 
 def test_the_drivers_probes_leave_nothing_that_matters(gpu, llama):
     runner = load(llama, chunk_tokens=4, kv={"memory": "8KiB", "block_size": 8})
-    assert len(list(probe(runner, 8))) == 5
+    assert len(list(probe(runner, 8, OwnCores()))) == 5
     assert_close(logits(runner, TOKENS[:5], (0,)), oracle(llama, TOKENS[:5]), "float16")
     keys, values = runner.lookup(1, [0], 5)
     assert keys.shape == values.shape == (5, 2, 16) and torch.equal(

@@ -86,7 +86,7 @@ class CpuBackend:
             self._engine = _native.create(path, placement.num_threads)
             self._packer = Packer(self._num_lanes, PrivateWeights())
         else:
-            self._engine = _native.create(path, sharing.num_cores, sharing.cores)
+            self._engine = _native.create(path, sharing.cores.count, sharing.cores.native)
             self._packer = Packer(self._num_lanes, sharing.weights)
         self._rope_ids = {rope: self._add_rope(rope) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)

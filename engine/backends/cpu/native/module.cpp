@@ -110,10 +110,18 @@ PyObject* core_time(PyObject* args) {
   return PyFloat_FromDouble((*cores)->core_time_s());
 }
 
-PyObject* allowance(PyObject* args) {
+PyObject* core_part(PyObject* args) {
   SharedCores* cores;
   if (!PyArg_ParseTuple(args, "O&", to_cores, &cores)) return nullptr;
-  return PyLong_FromLong((*cores)->allowance());
+  return PyFloat_FromDouble((*cores)->part());
+}
+
+PyObject* hold_cores(PyObject* args) {
+  SharedCores* cores;
+  double seconds;
+  if (!PyArg_ParseTuple(args, "O&d", to_cores, &cores, &seconds)) return nullptr;
+  (*cores)->hold(seconds);
+  Py_RETURN_NONE;
 }
 
 PyObject* create(PyObject* args) {
@@ -220,7 +228,8 @@ PyMethodDef methods[] = {
     {"paths", guarded<paths>, METH_VARARGS, "The lanes of each vector path that this machine can run, best first."},
     {"share_cores", guarded<share_cores>, METH_VARARGS, "This process's use of a host's table of leases."},
     {"core_time", guarded<core_time>, METH_VARARGS, "Seconds, counted by the part of the shared cores in use."},
-    {"allowance", guarded<allowance>, METH_VARARGS, "How many of the shared cores an op would get now."},
+    {"core_part", guarded<core_part>, METH_VARARGS, "The part of the shared cores that an op would get now."},
+    {"hold_cores", guarded<hold_cores>, METH_VARARGS, "Keep that part for so many seconds."},
     {"create", guarded<create>, METH_VARARGS, "A new engine, with its own threads, and perhaps on shared cores."},
     {"add_rope", guarded<add_rope>, METH_VARARGS, "Give an engine a rotary embedding, and return its index for ops."},
     {"attach", guarded<attach>, METH_VARARGS, "Give an engine its KV pool."},
