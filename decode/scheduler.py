@@ -48,7 +48,12 @@ class DecodeScheduler:
         return any(sequence.handoff for sequence in (*self._queues.waiting.blocked, *self._queues.fetching))
 
     def is_handoff_imminent(self, within_tokens: int) -> bool:
-        """Whether a user's stream has just been handed over, or will be within this many more tokens of prefill."""
+        """Whether a user's stream has just been handed over, or will be within this many more tokens of prefill.
+
+        None counts once a prompt is under way here, as the router then holds a first token until the second comes.
+        """
+        if self._queues.prefill:
+            return False
         for sequence in (*self._queues.waiting.blocked, *self._queues.fetching, *self._queues.decode):
             if not sequence.new_handoff:
                 continue

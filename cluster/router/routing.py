@@ -20,6 +20,7 @@ from .route import Route
 from .worker_state import Role, WorkerState, prompts_under_way
 
 _DECODE_HORIZON_TOKENS = 64  # beyond this, today's load says little
+_SPARING_TTFT_SHARE = 0.25  # the most that a prompt which can meet `slo.ttft_ms` waits, to spare streams
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class RouteCosts:
     step: StepCost
     step_limit_ms: float  # on a worker that has streams
     block_ms: float  # to move one block
+    ttft_ms: float = inf  # the limit
 
 
 class _Option(NamedTuple):
@@ -80,6 +82,19 @@ def pick_route(
     return min(possible, key=attrgetter("cost_ms")).route
 
 
+def is_first_gap_at_risk(route: Route, costs: RouteCosts) -> bool:
+    """Whether a stream whose prompt is done might wait longer than a step's limit for its second token.
+
+    A handoff arrives in mid-step, so its first gap spans two of the decode worker's steps, and any wait for room there.
+    """
+    if not route.hands_off:
+        return False
+    worker = route.decode_worker
+    if worker.prefill_ms or worker.stats.num_waiting:
+        return True
+    return 2 * (costs.step.base_ms + worker.decode_ms.total) > costs.step_limit_ms
+
+
 class RouteEstimator:
     """What each kind of route would cost one request, on the best workers for it."""
 
@@ -122,7 +137,8 @@ class RouteEstimator:
             spare_ms = room_ms - worker.decode_ms.total
             if spare_ms > 0:
                 num_whole_steps, rest_ms = divmod(worker.prefill_ms.total + own_ms, spare_ms)
-                costs_ms.append(num_whole_steps * step_ms + rest_ms + self._delay_ms(worker, own_ms))
+                wait_ms = num_whole_steps * step_ms + rest_ms
+                costs_ms.append(wait_ms + self._delay_ms(worker, own_ms, wait_ms))
             else:
                 costs_ms.append(inf)
         cost_ms, worker = self._cheapest_to_decode(workers, costs_ms)
@@ -143,10 +159,11 @@ class RouteEstimator:
 
     def _prefill_ms(self, workers: Sequence[WorkerState]) -> list[float]:
         """For each worker, the time to compute the prompts that it has and then this one, plus the delay to others."""
-        return [
-            worker.prefill_ms.total + own_ms + self._delay_ms(worker, own_ms)
-            for worker, own_ms in zip(workers, self._own_ms(workers), strict=True)
-        ]
+        costs_ms = []
+        for worker, own_ms in zip(workers, self._own_ms(workers), strict=True):
+            wait_ms = worker.prefill_ms.total + own_ms
+            costs_ms.append(wait_ms + self._delay_ms(worker, own_ms, wait_ms))
+        return costs_ms
 
     def _own_ms(self, workers: Sequence[WorkerState]) -> list[float]:
         """For each worker, the time that this prompt alone would take."""
@@ -156,10 +173,20 @@ class RouteEstimator:
             for worker in workers
         ]
 
-    def _delay_ms(self, worker: WorkerState, own_ms: float) -> float:
-        """What the prompt takes from the worker's running streams, each of which waits for all of its chunks."""
+    def _delay_ms(self, worker: WorkerState, own_ms: float, wait_ms: float) -> float:
+        """What the prompt takes from the worker's streams, each of which waits for all of its chunks.
+
+        A stream whose prompt is ahead of it here will be running by then. One whose prompt is elsewhere may not be.
+        """
         streams = worker.decode_ms
-        return own_ms * (len(streams) - len(self._prompts_under_way.intersection(streams))) if streams else 0.0
+        if not streams:
+            return 0.0
+        elsewhere = self._prompts_under_way.intersection(streams).difference(worker.prefill_ms)
+        delay_ms = own_ms * (len(streams) - len(elsewhere))
+        if wait_ms > self._costs.ttft_ms:
+            return delay_ms
+        # The step's budget keeps the streams within their limit, so sparing them is not worth the prompt's own.
+        return min(delay_ms, self._costs.ttft_ms * _SPARING_TTFT_SHARE)
 
     def _start_on(self, worker: WorkerState) -> _PrefillStart:
         num_cached = self._num_cached[worker]

@@ -71,6 +71,8 @@ class _Simulation:
         self._num_arrived = 0
         self._num_sent = 0  # fewer, while the workload's concurrency holds some back
         self._open: dict[RequestId, _OpenRequest] = {}
+        self._unanswered: set[RequestId] = set()  # open, with no token delivered yet
+        self._held_back: set[int] = set()  # the arrivals whose first token went out with their second
         self._timings: dict[int, RequestTiming] = {}  # by arrival
         self._notes: list[tuple[float, str]] = []
 
@@ -105,6 +107,8 @@ class _Simulation:
         for worker_id, commands in router.take_commands().items():
             self._clock.after(_HOP_MS, self._hosts[worker_id].handle, commands)
         for request_id, update in router.take_updates():
+            if request_id in self._unanswered:
+                self._first_update(request_id)
             if update.finish:
                 arrival, sent_ms, state = self._open.pop(request_id)
                 self._finish(arrival, sent_ms, state.tokens[len(state.request.prompt) :], update.error)
@@ -134,12 +138,21 @@ class _Simulation:
                 self._finish(arrival, now_ms, [], str(error))
             else:
                 self._open[state.id] = _OpenRequest(arrival, now_ms, state)
+                self._unanswered.add(state.id)
                 self._flush()
+
+    def _first_update(self, request_id: RequestId) -> None:
+        self._unanswered.remove(request_id)
+        arrival, _, state = self._open[request_id]
+        if len(state.tokens) > len(state.request.prompt) + 1:
+            self._held_back.add(arrival)
 
     def _finish(self, arrival: int, sent_ms: float, output: list[int], error: str | None) -> None:
         """A simulated token's id is the number of its step."""
         token_times_ms = map(self._clock.step_ends_ms.__getitem__, output)
         times_ms = [sent_ms - self._machine.entry_ms, *token_times_ms]
+        if arrival in self._held_back:
+            times_ms[1] = times_ms[2]
         waits_ms = array("d", [later - earlier for earlier, later in pairwise(times_ms)])
         ended_s = self._clock.now_ms / 1000
         self._timings[arrival] = RequestTiming(sent_ms / 1000, ended_s, waits_ms, len(output), error)
