@@ -1,17 +1,17 @@
-"""Follows the load: chooses the split under `ratio: auto`, and the number of workers within `workers: {min, max}`.
+"""Follows the load: chooses the roles under `ratio: auto`, and the number of workers within `workers: {min, max}`.
 
 A role costs nothing to change, so roles move within a second, and only a move back has to wait. A worker takes minutes
 to start, so the cluster grows on a lasting shortage and shrinks after `timeouts.idle_s`.
 """
 
 import math
+from functools import partial
 
 from ...engine.config import AUTO, COLOCATED, Config, num_prefill_workers
 from .health import TICK_S
-from .load import RoleLoad
+from .load import TARGET_UTILIZATION, RoleLoad
 
 _CALM_UTILIZATION = 0.5  # while no role is busier than this, the split does not matter
-_TARGET_UTILIZATION = 0.75  # the rest is for bursts
 _MIN_GAIN = 0.9  # a new split must bring the busier role down to this share of what it is
 _PATIENCE_TTFTS = 4  # first-token limits for which a move back, or a shortage of workers, has to be called for
 
@@ -23,8 +23,10 @@ class Balancer:
         self.last_change: str | None = None  # with its reason
         self.notes: list[str] = []  # every change, for the log
         self._last_move = 0  # in prefill workers
+        self._chose_colocated = False  # as opposed to finding it written in the config
         # For how long each of these has been called for.
         self._move_back_s = 0.0
+        self._split_again_s = 0.0
         self._grow_s = 0.0
         self._shrink_s = 0.0
         self._peak_need = 0  # in workers, during `_shrink_s`
@@ -38,12 +40,13 @@ class Balancer:
         if config.ratio != AUTO:
             self.ratio = config.ratio
             self._last_move = 0
-        elif self.ratio == COLOCATED:
+            self._chose_colocated = False
+        elif self.ratio == COLOCATED and not self._chose_colocated:
             self.ratio = None
 
     def tick(self, load: RoleLoad, num_filled: float, num_serving: int) -> None:
         """Call every `TICK_S`, and then apply `ratio` and `num_workers`. `num_filled` is as in `LoadMeter`."""
-        if self._config.ratio == AUTO and num_serving > 2:
+        if self._config.ratio == AUTO and num_serving > 1:
             self._choose_split(load, num_filled, num_serving)
         if num_serving:
             self._choose_size(load, num_serving)
@@ -53,13 +56,23 @@ class Balancer:
         return _PATIENCE_TTFTS * self._config.slo.ttft_ms / 1000
 
     def _choose_split(self, load: RoleLoad, num_filled: float, num_serving: int) -> None:
+        """Colocated is the split with no prefill worker."""
         current = num_prefill_workers(self.ratio, num_serving)
         # A prompt can wait for seconds and a stream cannot, so the streams that are open get their workers first.
-        most = max(1, num_serving - math.ceil(num_filled / _MIN_GAIN))
-        best = min(load.best_split(num_serving), most)
+        most = max(0, num_serving - math.ceil(num_filled / TARGET_UTILIZATION))
+        # A stream cannot move either, so streams give up a worker only if the rest would be calm.
+        num_spare = num_serving - math.ceil(max(num_filled, load.decode) / _CALM_UTILIZATION)
+        best = _best_split(load, num_serving, min(most, max(current, num_spare)))
         if current > most:
             self._move_back_s = 0.0
             self._change_split(current, best, num_serving, f"the open streams fill {num_filled:.1f} workers")
+            return
+
+        is_split_calm = best > 0 and load.utilization(best, num_serving) <= _CALM_UTILIZATION
+        self._split_again_s = self._split_again_s + TICK_S if is_split_calm and not current else 0.0
+        if self._split_again_s >= self._config.timeouts.idle_s:
+            self._change_split(current, best, num_serving, f"a split has had room for {self._split_again_s:g} s")
+            self._last_move = 0  # so that it need not wait to follow the next burst
             return
 
         utilization = load.utilization(current, num_serving)
@@ -70,15 +83,16 @@ class Balancer:
             self._move_back_s += TICK_S
             if self._move_back_s < self._patience_s:
                 return
-        else:
-            self._move_back_s = 0.0
+        self._move_back_s = 0.0
         if is_called_for:
-            self._change_split(current, best, num_serving, str(load))
+            reason = str(load) if current and best else f"{load}, or {load.colocated:.1f} colocated"
+            self._change_split(current, best, num_serving, reason)
 
     def _change_split(self, current: int, best: int, num_serving: int, reason: str) -> None:
-        self.ratio = f"{best}:{num_serving - best}"
+        self.ratio = _ratio_of(best, num_serving)
+        self._chose_colocated = not best
         self._last_move = best - current
-        self._note(f"ratio {current}:{num_serving - current} -> {self.ratio}, as {reason}")
+        self._note(f"ratio {_ratio_of(current, num_serving)} -> {self.ratio}, as {reason}")
 
     def _choose_size(self, load: RoleLoad, num_serving: int) -> None:
         need = self._num_needed(load, num_serving)
@@ -101,8 +115,10 @@ class Balancer:
         # A backlog overstates the need, and more so while new workers start. So it at most doubles those that serve.
         most = min(config.most_workers or 1, max(2 * num_serving, self.num_workers))
         for count in range(config.written_workers or 1, most):
-            num_prefill = load.best_split(count) if config.ratio == AUTO else num_prefill_workers(config.ratio, count)
-            if load.utilization(num_prefill, count) <= _TARGET_UTILIZATION:
+            num_prefill = num_prefill_workers(config.ratio, count)
+            if config.ratio == AUTO:
+                num_prefill = _best_split(load, count, most=count - 1)
+            if load.utilization(num_prefill, count) <= TARGET_UTILIZATION:
                 return count
         return most
 
@@ -116,3 +132,19 @@ class Balancer:
     def _note(self, change: str) -> None:
         self.last_change = change
         self.notes.append(change)
+
+
+def _best_split(load: RoleLoad, num_workers: int, most: int) -> int:
+    """The number of prefill workers, up to `most`, that leaves the busier role least busy.
+
+    Streams are steadier on workers of their own, so it is 0 only if no split has room for the load.
+    """
+    utilization = partial(load.utilization, num_workers=num_workers)
+    best = min(range(1, min(most, num_workers - 1) + 1), key=utilization, default=0)
+    if utilization(best) > TARGET_UTILIZATION:
+        return min(best, 0, key=utilization)
+    return best
+
+
+def _ratio_of(num_prefill: int, num_workers: int) -> str:
+    return f"{num_prefill}:{num_workers - num_prefill}" if num_prefill else COLOCATED

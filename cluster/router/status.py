@@ -15,13 +15,15 @@ from .worker_state import Role, WorkerState
 def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, Any]:
     config = router.config
     balancer = router.balancer
+    load = router.meter.load
     workers = sorted(router.workers.values(), key=lambda worker: worker.id)
     return {
         "model": config.served_names[0],
         "ratio": COLOCATED if config.most_workers == 1 else config.ratio or "1:1",
+        "ratio_in_force": _ratio_in_force(workers),
         "wanted_workers": balancer.num_workers,
         "worker_range": {"min": config.written_workers, "max": config.most_workers},
-        "load": {role: round(load, 2) for role, load in asdict(router.meter.load).items()},
+        "load": {"prefill": round(load.prefill, 2), "decode": round(load.decode, 2)},
         "last_change": balancer.last_change,
         "slo": config.slo.model_dump(),
         "max_model_len": router.max_model_len if workers else None,
@@ -32,6 +34,13 @@ def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, A
         "gap_ms": latencies.gap.percentiles(now_ms),
         "totals": asdict(router.totals),
     }
+
+
+def _ratio_in_force(workers: list[WorkerState]) -> str:
+    """The roles of the workers that are staying. Under `ratio: auto`, this is what has been chosen."""
+    roles = [worker.role for worker in workers if not worker.draining]
+    num_prefill = roles.count(Role.PREFILL)
+    return f"{num_prefill}:{len(roles) - num_prefill}" if num_prefill else COLOCATED
 
 
 def _describe_worker(worker: WorkerState) -> dict[str, Any]:

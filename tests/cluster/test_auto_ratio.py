@@ -35,17 +35,12 @@ def test_roles_follow_the_traffic(cluster, client):
     slo = client.status()["slo"]
     try:
         assert client.apply({"ratio": "auto", "slo": {"ttft_ms": 100}})["ratio"] == "auto"
-        assert num_prefill() == 1
-        with traffic(client, tokens(1, 2000), max_tokens=2):
-            eventually(lambda: num_prefill() == 2)
-        streams = {"prompt": [tokens(tag, 8) for tag in range(100)], "max_tokens": 10_000, "stream": True} | EXACT
-        with (
-            traffic(client, tokens(2, 8), max_tokens=30),
-            httpx.stream("POST", f"{cluster.url}/v1/completions", json=streams, trust_env=False),  # over one batch
-        ):
-            eventually(lambda: num_prefill() == 1)
+        assert (num_prefill(), client.status()["ratio_in_force"]) == (1, "1:2")
+        with traffic(client, tokens(1, 2000), max_tokens=2):  # more prompts than even two workers can take
+            eventually(lambda: client.status()["ratio_in_force"] == "colocated")
+            assert (num_prefill(), client.status()["ratio"]) == (0, "auto")
     finally:
         client.apply({"slo": slo})
     log = "\n".join(line["message"] for line in httpx.get(f"{cluster.url}/logs").json()["lines"])
-    assert "ratio 1:2 -> 2:1, as prompts need" in log and "ratio 2:1 -> 1:2, as " in log
+    assert " -> colocated, as prompts need" in log
     at_rest(client, 3)
