@@ -1,6 +1,6 @@
 """Times the runner alone, with no cluster around it, beside this machine's ceilings as measured in the same run.
 
-    python benchmarks/cpu_kernels.py [MODEL] [--backends avx2 reference] [--threads N]
+    python benchmarks/cpu_kernels.py [MODEL] [--backends avx2 reference] [--threads N] [--cases decode mixed]
 
 Each figure is the best of several rounds, since a busy machine only ever adds time.
 """
@@ -81,6 +81,7 @@ def decode(tables: list[tuple[int, ...]], position: int) -> StepPlan:
 def cases() -> list[Case]:
     own = [table(index * (PROMPT + OUTPUT), PROMPT + OUTPUT) for index in range(BATCH)]
     shared = [table(0, 2048) + table(2048 + index * 96, 96) for index in range(BATCH)]
+    chunk = Row(BATCH, 256, tokens(40, 0), own[-1], None)
     return [
         Case("prefill 256", prefill(256, table(0, 256)), 10),
         Case("prefill 4,096", prefill(4096, table(0, 4096)), 2),
@@ -88,6 +89,7 @@ def cases() -> list[Case]:
         Case("decode 1 at 4,096", [decode([table(0, 4097)], 4096)], 40),
         Case("decode 32 at 320", [decode(own, 320)], 30),
         Case("decode 32 at 2,128, sharing 2,048", [decode(shared, 2128)], 20),
+        Case("mixed 8 at 320 and a chunk of 40", [StepPlan((*decode(own[:8], 320).rows, chunk))], 20),
     ]
 
 
@@ -130,6 +132,7 @@ def main() -> None:
     choices = [*vector_paths(), "reference"]
     parser.add_argument("--backends", nargs="+", choices=choices, default=choices[:1])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--cases", nargs="+", default=[""], help="only those whose names start with one of these")
     args = parser.parse_args()
 
     checkpoint, _ = open_checkpoint(args.model)
@@ -144,6 +147,8 @@ def main() -> None:
         runner = load_runner(checkpoint, config, placement, lambda size: torch.zeros(size, dtype=torch.uint8))
         print(f"\n{runner.info.backend:36}{'ms':>9}{'GFLOP/s':>16}{'GB/s':>15}")
         for case in cases():
+            if not case.name.startswith(tuple(args.cases)):
+                continue
             seconds = best_seconds(lambda runner=runner, case=case: play(runner, case.plans), case.repeats)
             rate, traffic = (amount / seconds for amount in needs(spec, case.plans))
             print(

@@ -9,115 +9,8 @@
 //
 // Quantized strips are widened a span at a time into the thread's cache, and go through the same two products.
 
-constexpr int kSpan = 256;
-constexpr int kSpanStrips = kSpan / kLanes;
-constexpr int kStripsAhead = 64 / kLanes;       // how far ahead of being widened a strip is prefetched
-constexpr int kScoreStride = kSpan + kPanel;    // an odd last strip still fills a whole tile
-constexpr int kQueryStride = kMaxHeadDim + 32;  // not a power of two, which would put all rows in the same cache sets
 // The query heads in a team: enough to repay reading a span's keys, and few enough to stay cached.
 constexpr int kTeamRows = 96;
-
-// Keys, by their offset in a span.
-struct Range {
-  int first = kSpan, end = 0;
-
-  bool empty() const { return first >= end; }
-  int first_strip() const { return first / kLanes; }
-  int end_strip() const { return ceil_div(end, kLanes); }
-  void include(Range other) {
-    if (!other.empty()) first = std::min(first, other.first), end = std::max(end, other.end);
-  }
-};
-
-struct Strips {
-  const Bf16* at[kSpanStrips];  // valid only for the range being attended to
-  int num_dims;
-  bool adds = false;  // to the scores that are there
-};
-
-// scores = queries x keys. The first tile to read the strips is `cold`, and prefetches their values and the next keys.
-template <int Rows>
-struct Score {
-  __attribute__((noinline)) static void run(const Operand* queries, const Strips& strips, Range range, bool cold,
-                                            float* scores) {
-    [[maybe_unused]] const ProductMode mode;
-    const int last = range.end_strip() - 1, num_dims = strips.num_dims, values_offset = kLanes * num_dims;
-    for (int strip = range.first_strip(); strip <= last; strip += 2) {
-      const Bf16 *low = strips.at[strip], *high = strips.at[std::min(strip + 1, last)];
-      const Bf16 *next_low = strips.at[std::min(strip + 2, last)], *next_high = strips.at[std::min(strip + 3, last)];
-      Tile<Rows> tile;
-      tile.clear();
-      if (strips.adds) tile.restore(scores + strip * kLanes, kScoreStride);
-      KVBATON_PRAGMA(GCC unroll 1)
-      for (int dim = 0; dim < num_dims; dim += 2) {
-        const size_t offset = size_t(dim) * kLanes;
-        if (cold) {
-          prefetch(uintptr_t(low + values_offset + offset));
-          prefetch(uintptr_t(high + values_offset + offset));
-          prefetch(uintptr_t(next_low + offset));
-          prefetch(uintptr_t(next_high + offset));
-        }
-        tile.template add_pair<kQueryStride>(queries + dim, low + offset, high + offset);
-      }
-      tile.save(scores + strip * kLanes, kScoreStride);
-    }
-  }
-};
-
-// sums += weights x values.
-template <int Rows>
-struct Mix {
-  __attribute__((noinline)) static void run(const Operand* weights, const Strips& strips, Range range, float* sums,
-                                            int sums_stride) {
-    [[maybe_unused]] const ProductMode mode;
-    const int num_dims = strips.num_dims;
-    for (int dim = 0; dim < num_dims; dim += kPanel) {
-      const int high = dim + kLanes < num_dims ? kPanel : 0;  // an odd last vector is summed twice, into padding
-      Tile<Rows> tile;
-      tile.restore(sums + dim, sums_stride);
-      for (int strip = range.first_strip(); strip < range.end_strip(); ++strip) {
-        const Bf16* values = strips.at[strip] + kLanes * num_dims + 2 * dim;
-        const Operand *left = weights + strip * kLanes, *end = weights + std::min(range.end, (strip + 1) * kLanes);
-        KVBATON_PRAGMA(GCC unroll 1)
-        for (; left < end; left += 2, values += 2 * num_dims)
-          tile.template add_pair<kScoreStride>(left, values, values + high);
-      }
-      tile.save(sums + dim, sums_stride);
-    }
-  }
-};
-
-// One row's running softmax, in base 2. Its two steps are apart so that the slow first ones of a tile's rows overlap.
-struct Softmax {
-  Floats total;  // each lane sums its own keys
-  float peak;
-  float first_extra;  // for quantized KV: what position 0's own center adds to its score
-
-  // Masks the scores of `all` that are outside `seen`, and takes in their peak. Returns the factor for earlier sums.
-  KVBATON_INLINE float rescale(float* scores, Range all, Range seen) {
-    const int first = all.first_strip() * kLanes, end = all.end_strip() * kLanes;
-    if (seen.empty()) seen = {end, end};
-    std::fill(scores + first, scores + seen.first, -std::numeric_limits<float>::infinity());
-    std::fill(scores + seen.end, scores + end, -std::numeric_limits<float>::infinity());
-    Floats peaks = splat(peak);
-    for (int key = first; key < end; key += kLanes) peaks = larger(peaks, load<Floats>(scores + key));
-    const float new_peak = largest_lane(peaks);
-    const Floats decay = power_of_2(splat(peak - new_peak));
-    total *= decay, peak = new_peak;
-    return decay[0];
-  }
-
-  KVBATON_INLINE void weigh(const float* scores, Range all, Operand* weights) {
-    Floats sum = total;
-    const Floats shift = splat(peak);
-    for (int key = all.first_strip() * kLanes; key < all.end_strip() * kLanes; key += kLanes) {
-      const Floats weight = power_of_2(load<Floats>(scores + key) - shift);
-      store_operands(weights + key, weight);
-      sum += weight;
-    }
-    total = sum;
-  }
-};
 
 class Team {
  public:
@@ -137,6 +30,7 @@ class Team {
         tokens_(engine.batch.tokens.data()),
         members_(&engine.batch.order[engine.batch.team_starts[team]]),
         num_members_(engine.batch.team_starts[team + 1] - engine.batch.team_starts[team]),
+        is_last_(team + 2 == int(engine.batch.team_starts.size())),
         kv_head_(kv_head),
         num_heads_(op.attention.num_heads / op.attention.num_kv_heads),
         head_dim_(op.attention.head_dim),
@@ -173,9 +67,11 @@ class Team {
         if (range.empty()) continue;
         if (coding_.bits) widen_strips(token(member).table, range);
         else find_strips(token(member).table, range);
+        const bool cold = blocks_.in_place && !coding_.bits;
+        if (cold) find_next_strips(&strips_.at[range.end_strip()], end, all.end);
         const Tiling tiling((end - member) * num_heads_);
         for (int tile = 0; tile < tiling.num_tiles; ++tile)
-          attend_tile(member * num_heads_ + tiling.start(tile), tiling.size(tile), tile == 0 && !coding_.bits);
+          attend_tile(member * num_heads_ + tiling.start(tile), tiling.size(tile), tile == 0 && cold);
       }
     }
   }
@@ -258,6 +154,20 @@ class Team {
           blocks_.in_place ? blocks_.strip(table, span_ + strip * kLanes, kv_head_) : copy_strip(table, strip, range);
   }
 
+  // Guesses what is read next: this span for the next member, or else the next span, or else the next task's first.
+  void find_next_strips(const Bf16** strips, int next_member, int end_position) const {
+    const auto find = [&](const Token& reader, int kv_head, int span) {
+      const int first = std::max(span, reader.position + 1 - op_.attention.window);
+      for (int strip = 0; strip < kStripsAhead; ++strip)
+        strips[strip] = blocks_.strip(reader.table, std::min(first + strip * kLanes, reader.position), kv_head);
+    };
+    if (next_member < num_members_) find(token(next_member), kv_head_, span_);
+    else if (span_ + kSpan < end_position) find(token(0), kv_head_, span_ + kSpan);
+    else if (kv_head_ + 1 < op_.attention.num_kv_heads) find(token(0), kv_head_ + 1, 0);
+    else if (!is_last_) find(token(num_members_), 0, 0);  // the next team's members follow this one's
+    else std::fill_n(strips, kStripsAhead, strips[-1]);
+  }
+
   const Bf16* copy_strip(const int32_t* table, int strip, Range range) {
     const StripShape shape{kLanes, strips_.num_dims};
     Bf16* copy = copies_ + strip * shape.size();
@@ -315,10 +225,11 @@ class Team {
     float* sums = sums_ + first_row * sums_stride_;
     for (int row = 0; row < num_rows; ++row) {
       softmaxes[row].weigh(scores + row * kScoreStride, all, weights + row * kScoreStride);
+      if (decays[row] == 1) continue;
       for (float *part = sums + row * sums_stride_, *end = part + sums_stride_; part < end; part += kLanes)
         store(part, load<Floats>(part) * decays[row]);
     }
-    with_rows<Mix>(num_rows, &weights[0], strips_, all, sums, sums_stride_);
+    with_rows<Mix>(num_rows, &weights[0], strips_, all, cold, sums, sums_stride_);
   }
 
   const Op& op_;
@@ -328,8 +239,10 @@ class Team {
   const Blocks blocks_;
   const Token* tokens_;
   const int32_t* members_;
-  const int num_members_, kv_head_, num_heads_, head_dim_, sums_stride_;  // num_heads_ is for each KV head
-  int span_ = 0;                                                          // the position at which the span starts
+  const int num_members_;
+  const bool is_last_;                                      // of the batch's teams
+  const int kv_head_, num_heads_, head_dim_, sums_stride_;  // num_heads_ is for each KV head
+  int span_ = 0;                                            // the position at which the span starts
   bool in_sinks_ = false;
   Strips strips_, rope_strips_;
   Bf16* copies_;

@@ -24,36 +24,40 @@ KVBATON_INLINE __m256i to_bf16(Floats value) { return (__m256i)_mm512_cvtneps_pb
 #undef KVBATON_DOT_PAIRS
 
 }  // namespace kvbaton::avx512_bf16::dot
+KVBATON_END_TARGET
 
+KVBATON_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
 namespace kvbaton::avx512_bf16::fused {
 
 constexpr int kLanes = 16, kTileRows = 12;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
-KVBATON_INLINE Floats fma(Floats a, Floats b, Floats c) {
+KVBATON_INLINE Floats fma(Floats a, Floats b, Floats c) {  // avx512.cpp says why this is no intrinsic
   asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
   return c;
-}
-KVBATON_INLINE Floats round_to_bf16(Floats value) {
-  return Floats(_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)_mm512_cvtneps_pbh(value)),16));
 }
 
 #define KVBATON_FUSED_PAIRS
 #include "kernels.h"
+#undef KVBATON_FUSED_PAIRS
 
 }  // namespace kvbaton::avx512_bf16::fused
 KVBATON_END_TARGET
 
 namespace kvbaton::avx512_bf16 {
 
-static bool prefers_fused() {
-  if (const char* variant = std::getenv("KVBATON_BF16_VARIANT")) return std::strcmp(variant, "fused") == 0;
+// It is asked once, as the module loads. The variable lets tests and benchmarks compare the variants on one machine.
+static bool uses_dot() {
   __builtin_cpu_init();
-  return __builtin_cpu_is("intel");
+  if (!__builtin_cpu_supports("avx512bf16")) return false;  // in a build with KVBATON_EMULATE_BF16
+  const char* asked = std::getenv("KVBATON_BF16_VARIANT");
+  if (asked && std::strcmp(asked, "dot") == 0) return true;
+  if (asked && std::strcmp(asked, "fused") == 0) return false;
+  return !__builtin_cpu_is("intel");
 }
 
 }  // namespace kvbaton::avx512_bf16
 
 const kvbaton::Path kvbaton::avx512_bf16_path = {
     "avx512_bf16", avx512_bf16::dot::kLanes,
-    avx512_bf16::prefers_fused() ? avx512_bf16::fused::execute : avx512_bf16::dot::execute};
+    avx512_bf16::uses_dot() ? avx512_bf16::dot::execute : avx512_bf16::fused::execute};
 #endif

@@ -118,6 +118,15 @@ inline void append(const Blocks& blocks, const Token& token, int head, const flo
     for (int dim = 0; dim < shape.num_dims; ++dim) values[2 * dim + 1] = 0;
 }
 
+// A token's key has two numbers in each of many lines, which would otherwise be waited for a few at a time.
+KVBATON_INLINE void prefetch_slot(const Blocks& blocks, const Token& token, int head) {
+  const StripShape shape = blocks.shape;
+  const Bf16* strip = blocks.strip(token.table, token.position, head);
+  const int slot = blocks.slot(token.position);
+  for (int dim = 0; dim < shape.num_dims; dim += 2) prefetch(uintptr_t(strip + shape.key(slot, dim)));
+  for (int dim = 0; dim < shape.num_dims; dim += 16) prefetch(uintptr_t(strip + shape.value(slot, dim)));
+}
+
 // Overwrites the key and the value.
 inline void append_codes(const Engine& engine, const Op& op, const Blocks& blocks, int row, int head, float* key,
                          float* value) {
@@ -146,6 +155,9 @@ inline void rotate_and_append(Engine& engine, const Op& op, int num_rows) {
   const Rope& rope = engine.ropes[shape.rope];
   const Blocks blocks(engine.pool, op);
   engine.for_rows(num_rows, [&](int row) {
+    const Token& token = engine.batch.tokens[row];
+    if (token.ends_row && blocks.in_place && !op.statistics)
+      for (int index = 0; index < shape.num_kv_heads; ++index) prefetch_slot(blocks, token, index);
     const float* angles = rope.angles_of(row);
     float* head = op.out + size_t(row) * op.out_width;
     for (int index = 0; index < shape.num_heads; ++index, head += shape.head_dim) rotate(op, head, angles, op.norm);
@@ -153,7 +165,7 @@ inline void rotate_and_append(Engine& engine, const Op& op, int num_rows) {
       rotate(op, head, angles, op.key_norm);
       float* value = head + shape.num_kv_heads * shape.head_dim;
       if (op.statistics) append_codes(engine, op, blocks, row, index, head, value);
-      else append(blocks, engine.batch.tokens[row], index, head, value);
+      else append(blocks, token, index, head, value);
     }
   });
 }

@@ -1,10 +1,11 @@
 // The kernels, written once and compiled for each vector path. A path includes this inside its own namespace, having
 // defined:
 //
-//   kLanes, Floats     the width of a vector, and a vector of that many floats
-//   kTileRows          how many rows of two vectors of sums fit in the registers
-//   fma(a, b, c)       a * b + c
-//   KVBATON_DOT_PAIRS  if it multiplies bfloat16 pairs itself, with dot_pairs() and to_bf16()
+//   kLanes, Floats       the width of a vector, and a vector of that many floats
+//   kTileRows            how many rows of two vectors of sums fit in the registers
+//   fma(a, b, c)         a * b + c
+//   KVBATON_DOT_PAIRS    if it multiplies bfloat16 pairs itself, with dot_pairs() and to_bf16()
+//   KVBATON_FUSED_PAIRS  if it is to get the bits of those two from float32 arithmetic
 //
 // Every result is a chain of operations in an order that is fixed by the model's shape and the token's position. Rows,
 // threads and tiles only decide which chains run side by side, so they cannot change a bit. For the same reason the
@@ -16,6 +17,7 @@
 #include "linear.h"
 #include "codes.h"
 #include "blocks.h"
+#include "span.h"
 #include "attention.h"
 // clang-format on
 

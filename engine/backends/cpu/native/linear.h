@@ -6,8 +6,11 @@
 
 constexpr int kChunk = 32;
 constexpr int kBandBytes = 512 << 10;
-constexpr int kPairBytes = 2 * kPanel * sizeof(Bf16);  // the weights that one add_pair reads
-constexpr int kStreamAhead = 4096;                     // bytes
+
+// A few rows are bound by memory. Intel's cores read it faster if each line is prefetched twice, the second time into
+// the first-level cache. AVX-512 with float32 operands is what only they run.
+constexpr bool kPrefetchTwice = kLanes == 16 && std::is_same_v<Operand, float>;
+constexpr int kStreamAhead = kPrefetchTwice ? 8192 : 4096, kNearAhead = 2048;  // bytes
 
 template <int Rows>
 struct Multiply {
@@ -20,7 +23,8 @@ struct Multiply {
     for (int chunk = 0; chunk < depth; chunk += kChunk, left += kTileRows * kChunk) {
       KVBATON_PRAGMA(GCC unroll 1)
       for (int input = 0; input < kChunk; input += 2, panel += 2 * kPanel, ahead += pace) {
-        KVBATON_UNROLL for (int line = 0; line < kPairBytes; line += 64) prefetch(ahead + line);
+        prefetch_pair(ahead);
+        if (kPrefetchTwice && Rows <= kTileRows / 2) prefetch_pair<Cache::first>(uintptr_t(panel) + kNearAhead);
         tile.template add_pair<kChunk>(left + input, panel, panel + kPanel);
       }
     }

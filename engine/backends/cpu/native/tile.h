@@ -3,10 +3,11 @@
 // The right side is always bfloat16, stored in pairs along the dimension that is summed over, so that one vector load
 // brings two terms for each of kLanes columns. Weights, keys and values are all laid out that way.
 
-constexpr int kPanel = 2 * kLanes;  // the columns of a tile
+constexpr int kPanel = 2 * kLanes;                     // the columns of a tile
+constexpr int kPairBytes = 2 * kPanel * sizeof(Bf16);  // what one add_pair reads of the right side
 
-// Lives for as long as a product's loop runs. vdpbf16ps takes subnormal inputs and results for zero, so the FMAs that
-// stand in for it must too. No other arithmetic may, so a function that has one does no other, and is never inlined.
+// Held while a product's loop runs. vdpbf16ps takes subnormal inputs and results for zero, so the FMAs that stand in
+// for it must too. All other arithmetic must not, so a function that holds this only multiplies, and is never inlined.
 struct ProductMode {
 #ifdef KVBATON_FUSED_PAIRS
   const uint32_t saved = _mm_getcsr();
@@ -87,5 +88,15 @@ struct Tiling {
   int size(int tile) const { return start(tile + 1) - start(tile); }
 };
 
-// Asks for a line to be brought as far as the second-level cache. Any address is safe.
-KVBATON_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+enum class Cache { first = 3, second = 2 };  // as __builtin_prefetch numbers them
+
+// Asks for a line to be brought as far as that level of cache. Any address is safe.
+template <Cache Level = Cache::second>
+KVBATON_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, int(Level));
+}
+
+template <Cache Level = Cache::second>
+KVBATON_INLINE void prefetch_pair(uintptr_t address) {
+  KVBATON_UNROLL for (int line = 0; line < kPairBytes; line += 64) prefetch<Level>(address + line);
+}

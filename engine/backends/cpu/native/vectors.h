@@ -39,6 +39,15 @@ KVBATON_INLINE void store_first(float* to, Floats value, int count) {
   for (int lane = 0; lane < count; ++lane) to[lane] = lanes[lane];
 }
 
+#ifdef KVBATON_FUSED_PAIRS
+// As vcvtneps2bf16 rounds: to the nearest, ties to even, a subnormal to zero, and a NaN to a quiet one.
+KVBATON_INLINE Floats round_to_bf16(Floats value) {
+  const Words bits = Words(value), nearest = bits + 0x7fff + (bits >> 16 & 1);
+  const Words flushed = (bits & 0x7f800000) == 0 ? bits & 0x80000000 : nearest;
+  return Floats((value != value ? bits | 0x400000 : flushed) & 0xffff0000);
+}
+#endif
+
 KVBATON_INLINE void store_operands(Operand* to, Floats value) {
 #if defined(KVBATON_DOT_PAIRS)
   store(to, to_bf16(value));
@@ -61,12 +70,13 @@ KVBATON_INLINE float sum_of_lanes(Floats value) {
 }
 
 KVBATON_INLINE float largest_lane(Floats value) {
-  float lanes[kLanes];
-  store(lanes, value);
-  KVBATON_UNROLL for (int half = kLanes / 2; half > 0; half /= 2)
-    KVBATON_UNROLL for (int lane = 0; lane < half; ++lane)
-      lanes[lane] = lanes[lane] > lanes[lane + half] ? lanes[lane] : lanes[lane + half];
-  return lanes[0];
+  typedef float Quad __attribute__((vector_size(16)));  // the compiler would take the lanes one by one
+  const auto pick = [](auto a, auto b) { return a > b ? a : b; };
+  Quad quads[kLanes / 4];
+  std::memcpy(quads, &value, sizeof value);
+  KVBATON_UNROLL for (int half = kLanes / 8; half > 0; half /= 2)
+    KVBATON_UNROLL for (int quad = 0; quad < half; ++quad) quads[quad] = pick(quads[quad], quads[quad + half]);
+  return pick(pick(quads[0][0], quads[0][2]), pick(quads[0][1], quads[0][3]));
 }
 
 KVBATON_INLINE float widen(Bf16 value) {
