@@ -72,6 +72,7 @@ class RequestState:
         self.priority = priority
         self.tokens = [*request.prompt, *request.output]
         self.trace = Trace()
+        self.held_update: Update | None = None  # its first token, if that is to go out with the second
         self.attempt: Attempt | None = None  # None while queued
         self.num_attempts = 0
         self.num_deaths = 0  # workers that died while running it, since its last new token

@@ -35,7 +35,7 @@ from .membership import Membership
 from .neighbours import costs_when_crowded
 from .recovery import Fail, Replay, recover
 from .request_state import RequestId, RequestState
-from .routing import RouteCosts
+from .routing import RouteCosts, is_first_gap_at_risk
 from .worker_state import WorkerState
 
 # A prompt is due this many times its own prefill time after it arrives. So a short one overtakes a long one, but only
@@ -165,9 +165,20 @@ class Router:
         insort(self._queue, state, key=attrgetter("priority"))
 
     def _deliver(self, state: RequestState, update: Update) -> None:
+        if state.held_update is not None:
+            self._updates.append((state.id, state.held_update))
+            state.held_update = None
         self._updates.append((state.id, state.with_trace(update)))
         if update.finish:
             self.cancel(state.id)
+
+    def _deliver_first(self, state: RequestState, update: Update) -> None:
+        """A first token waits for the second, if the stream would otherwise begin with a stall."""
+        assert state.attempt is not None
+        if update.finish is None and is_first_gap_at_risk(state.attempt.route, self._costs):
+            state.held_update = state.with_trace(update)
+        else:
+            self._deliver(state, update)
 
     def _fail(self, state: RequestState, error: str) -> None:
         self._deliver(state, Update(None, finish=Finish.ERROR, error=error))
@@ -226,13 +237,15 @@ class Router:
             return
         match event:
             case messages.Produced():
+                deliver = self._deliver
                 if not state.has_output:
+                    deliver = self._deliver_first
                     self.totals.prompt_tokens += len(state.tokens)
                     self.totals.cached_tokens += state.trace.cached_tokens
                 if event.update.token_id is not None:
                     self.totals.output_tokens += 1
                 self._attempts.produced(state, event.update, now_ms)
-                self._deliver(state, event.update)
+                deliver(state, event.update)
             case messages.Admitted():
                 self._attempts.admitted(state, event.num_cached_tokens, self._costs.step, now_ms)
             case messages.Computed():
@@ -316,7 +329,7 @@ class Router:
         if self.workers:
             cost = StepCost.mean(costs_when_crowded(self.workers.values()))
             limit_ms = step_limit_ms(cost, self.config.slo, has_streams=True)
-            self._costs = RouteCosts(cost, limit_ms, self._transfers.block_ms)
+            self._costs = RouteCosts(cost, limit_ms, self._transfers.block_ms, self.config.slo.ttft_ms)
 
     def _drain(self, worker: WorkerState, now_ms: float) -> None:
         """Replay the worker's streams with it as their prefill worker, so that their KV moves by handoff."""
