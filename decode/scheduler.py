@@ -42,10 +42,12 @@ class DecodeScheduler:
             self._set_status(sequence, Status.FETCHING)
 
     def has_streams(self) -> bool:
-        """Whether any sequence is decoding, or is on its way here to decode."""
-        if self._queues.decode:
+        """Whether a user's request is decoding, or is on its way here to decode. Nobody waits for a job item."""
+        decoding = self._queues.decode
+        if decoding and not decoding[0].priority.background:
             return True
-        return any(sequence.handoff for sequence in (*self._queues.waiting.blocked, *self._queues.fetching))
+        incoming = (*self._queues.waiting.blocked, *self._queues.fetching)
+        return any(sequence.handoff and not sequence.priority.background for sequence in incoming)
 
     def is_handoff_imminent(self, within_tokens: int) -> bool:
         """Whether a user's stream has just been handed over, or will be within this many more tokens of prefill.

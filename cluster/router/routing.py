@@ -14,6 +14,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ...engine.scheduling.cost import StepCost
+from .neighbours import are_neighbours
 from .prefix_index import num_matching_in_each
 from .request_state import RequestState
 from .route import Route
@@ -69,7 +70,10 @@ def pick_route(
         keys = estimator.keys_in_window
         with_room = [worker for worker in prefill_workers if worker.can_protect(keys, state.request.background)]
         if with_room:
-            options.append(estimator.with_handoff(with_room, decode_workers))
+            handoff = estimator.with_handoff(with_room, decode_workers)
+            if local_prefill and not state.num_attempts:
+                handoff = estimator.unless_in_vain(handoff, decode_workers)
+            options.append(handoff)
 
     if state.num_attempts:  # a replay's KV may be on a decode worker
         options.append(estimator.on_one_worker(decode_workers))
@@ -150,6 +154,20 @@ class RouteEstimator:
         decode_ms, decode_worker = self._cheapest_to_decode(decode_workers, handoffs_ms)
         own_step_ms = self._costs.step.base_ms  # on a decode worker, the prompt would join a step that runs anyway
         return _Option(own_step_ms + prefill_ms + decode_ms, self._route(prefill_worker, decode_worker))
+
+    def unless_in_vain(self, handoff: _Option, decode_workers: Sequence[WorkerState]) -> _Option:
+        """A handoff between neighbours adds no cores. With no stream to spare, the prompt is better off staying local.
+
+        There its chunks share each reading of the weights with the streams of the prompts before it.
+        """
+        source = handoff.route.prefill_worker
+
+        def gains_nothing(worker: WorkerState) -> bool:
+            return are_neighbours(source, worker) and self._prompts_under_way.issuperset(worker.decode_ms)
+
+        if not gains_nothing(handoff.route.decode_worker):
+            return handoff
+        return self.on_one_worker(list(filter(gains_nothing, decode_workers)))
 
     def _route(self, prefill_worker: WorkerState, decode_worker: WorkerState) -> Route:
         start = self._start_on(prefill_worker)
