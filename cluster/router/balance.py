@@ -1,7 +1,7 @@
 """Follows the load: chooses the roles under `ratio: auto`, and the number of workers within `workers: {min, max}`.
 
-A role costs nothing to change, so roles move within a second, and only a move back has to wait. A worker takes minutes
-to start, so the cluster grows on a lasting shortage and shrinks after `timeouts.idle_s`.
+A role costs nothing to change, so roles move within a second of a burst, and get ready for it while calm. A worker
+takes minutes to start, so the cluster grows on a lasting shortage and shrinks after `timeouts.idle_s`.
 """
 
 import math
@@ -11,7 +11,8 @@ from ...engine.config import AUTO, COLOCATED, Config, num_prefill_workers
 from .health import TICK_S
 from .load import TARGET_UTILIZATION, RoleLoad
 
-_CALM_UTILIZATION = 0.5  # while no role is busier than this, the split does not matter
+_IDLE_UTILIZATION = 0.1  # while no role is busier than this, the traffic says too little about its next burst
+_CALM_UTILIZATION = 0.5  # and up to this, any split keeps up with it
 _MIN_GAIN = 0.9  # a new split must bring the busier role down to this share of what it is
 _PATIENCE_TTFTS = 4  # first-token limits for which a move back, or a shortage of workers, has to be called for
 
@@ -25,8 +26,7 @@ class Balancer:
         self._last_move = 0  # in prefill workers
         self._chose_colocated = False  # as opposed to finding it written in the config
         # For how long each of these has been called for.
-        self._move_back_s = 0.0
-        self._split_again_s = 0.0
+        self._move_s = 0.0
         self._grow_s = 0.0
         self._shrink_s = 0.0
         self._peak_need = 0  # in workers, during `_shrink_s`
@@ -64,34 +64,38 @@ class Balancer:
         num_spare = num_serving - math.ceil(max(num_filled, load.decode) / _CALM_UTILIZATION)
         best = _best_split(load, num_serving, min(most, max(current, num_spare)))
         if current > most:
-            self._move_back_s = 0.0
             self._change_split(current, best, num_serving, f"the open streams fill {num_filled:.1f} workers")
             return
 
-        is_split_calm = best > 0 and load.utilization(best, num_serving) <= _CALM_UTILIZATION
-        self._split_again_s = self._split_again_s + TICK_S if is_split_calm and not current else 0.0
-        if self._split_again_s >= self._config.timeouts.idle_s:
-            self._change_split(current, best, num_serving, f"a split has had room for {self._split_again_s:g} s")
-            self._last_move = 0  # so that it need not wait to follow the next burst
-            return
-
-        utilization = load.utilization(current, num_serving)
-        is_better = load.utilization(best, num_serving) < utilization * _MIN_GAIN
-        is_called_for = utilization > _CALM_UTILIZATION and is_better
-        is_move_back = (best - current) * self._last_move < 0
-        if is_called_for and is_move_back:
-            self._move_back_s += TICK_S
-            if self._move_back_s < self._patience_s:
-                return
-        self._move_back_s = 0.0
-        if is_called_for:
+        delay_s = self._delay_s(load, current, best, num_serving)
+        self._move_s = 0.0 if delay_s is None else self._move_s + TICK_S
+        if delay_s is not None and self._move_s >= delay_s:
             reason = str(load) if current and best else f"{load}, or {load.colocated:.1f} colocated"
             self._change_split(current, best, num_serving, reason)
+
+    def _delay_s(self, load: RoleLoad, current: int, best: int, num_serving: int) -> float | None:
+        """For how long the move has to be called for, or None if it is not worth making."""
+        utilization = load.utilization(current, num_serving)
+        best_utilization = load.utilization(best, num_serving)
+        if best == current:
+            return None
+        if not best:
+            return 0.0
+        if not current and utilization <= _CALM_UTILIZATION:  # it may only be a lull between two bursts
+            return self._config.timeouts.idle_s if best_utilization <= _CALM_UTILIZATION else None
+        if utilization <= _IDLE_UTILIZATION or best_utilization >= utilization * _MIN_GAIN:
+            return None
+        if (best - current) * self._last_move < 0:
+            return self._patience_s
+        if utilization <= _CALM_UTILIZATION:  # there is time to see the streams that today's prompts turn into
+            return self._config.slo.ttft_ms / 1000
+        return 0.0
 
     def _change_split(self, current: int, best: int, num_serving: int, reason: str) -> None:
         self.ratio = _ratio_of(best, num_serving)
         self._chose_colocated = not best
         self._last_move = best - current
+        self._move_s = 0.0
         self._note(f"ratio {_ratio_of(current, num_serving)} -> {self.ratio}, as {reason}")
 
     def _choose_size(self, load: RoleLoad, num_serving: int) -> None:
@@ -137,11 +141,13 @@ class Balancer:
 def _best_split(load: RoleLoad, num_workers: int, most: int) -> int:
     """The number of prefill workers, up to `most`, that leaves the busier role least busy.
 
-    Streams are steadier on workers of their own, so it is 0 only if no split has room for the load.
+    Streams are steadier on workers of their own, so it is 0 only if that split would not be calm.
     """
     utilization = partial(load.utilization, num_workers=num_workers)
     best = min(range(1, min(most, num_workers - 1) + 1), key=utilization, default=0)
-    if utilization(best) > TARGET_UTILIZATION:
+    # Decode workers take the prompts that a split leaves over, so colocated gains only where shared steps cost little.
+    is_sharing_cheap = load.colocated * _MIN_GAIN <= load.prefill + load.decode
+    if is_sharing_cheap and utilization(best) > _CALM_UTILIZATION:
         return min(best, 0, key=utilization)
     return best
 

@@ -36,7 +36,7 @@ def num_prefill(world):
 def test_roles_follow_a_shift_both_ways_and_never_turn_back_within_one():
     world = world_of(workers=6)
     notes = world.router.balancer.notes
-    for shape, rate, expected in ((PROMPTS, 5, [5]), (STREAMS, 20, [1, 2]), (PROMPTS, 5, [5])):
+    for shape, rate, expected in ((PROMPTS, 3, [5]), (STREAMS, 20, [1, 2]), (PROMPTS, 3, [5])):
         counts = [num_prefill(world)]
         for _ in range(28):
             offer(world, shape, rate, seconds=0.5)
@@ -47,11 +47,18 @@ def test_roles_follow_a_shift_both_ways_and_never_turn_back_within_one():
     world.drain()
 
 
-@pytest.mark.parametrize(("ratio", "rate"), [("auto", 1), ("3:3", 12)])
+@pytest.mark.parametrize(("ratio", "rate"), [("auto", 0.3), ("3:3", 12)])
 def test_light_traffic_or_a_written_ratio_changes_nothing(ratio, rate):
     world = world_of(workers=6, ratio=ratio)
     offer(world, PROMPTS, rate, seconds=5)
     assert (num_prefill(world), world.router.balancer.notes) == (3, [])
+
+
+def test_calm_traffic_gets_the_split_that_its_next_burst_will_need():
+    world = world_of(workers=6)
+    offer(world, PROMPTS, 1.5, seconds=8)
+    assert world.router.meter.load.utilization(3, 6) < 0.5
+    assert num_prefill(world) == 5
 
 
 @pytest.mark.parametrize(("ratio", "expected"), [("5:1", 5), ("colocated", 3)])

@@ -65,7 +65,7 @@ def test_a_colocated_cluster_splits_again_once_a_split_has_long_had_room():
     burst, lull = [Arrival(0, 2048, 2)] * 100, [Arrival(second, 64, 8) for second in range(5, 30)]
     run = simulate(config_of(workers=2, ratio="auto", timeouts={"idle_s": 10}), H100, Workload((*burst, *lull)))
     assert changes(run) == ["ratio 1:1 -> colocated", "ratio colocated -> 1:1"]
-    assert run.notes[1][1].endswith("a split has had room for 10 s")
+    assert run.notes[1][0] > 10 + max(timing.ended_s for timing in run.timings[:100])
 
 
 def test_steady_traffic_that_fills_both_roles_unevenly_goes_colocated_once():
