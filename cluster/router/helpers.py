@@ -27,7 +27,7 @@ def with_helpers(
         return route
 
     willing = [worker for worker in candidates if local_prefill or worker.role is not Role.DECODE]
-    willing.sort(key=lambda worker: (worker.role is Role.DECODE, worker.id))  # decode workers take shorter steps
+    willing.sort(key=lambda worker: (worker.role is Role.DECODE, worker.id))  # prefill workers first
     helpers: list[WorkerState] = []
     for worker in willing:
         if len(helpers) + 1 == last.info.num_layers:

@@ -21,10 +21,9 @@ if TYPE_CHECKING:
 class SharedFiles:
     def __init__(self, neighbours: Sequence[Address], host: str, timeout_s: float) -> None:
         """Each of `neighbours` has `timeout_s` to answer."""
-        files = _fetch_from_any(neighbours, timeout_s) or [
-            unnamed_file("kvbaton-leases"),
-            unnamed_file("kvbaton-weights"),
-        ]
+        files = _fetch_from_any(neighbours, timeout_s)
+        if files is None:
+            files = [unnamed_file("kvbaton-leases"), unnamed_file("kvbaton-weights")]
         self._leases, self._weights = files
         self._listener = Listener(host, hold_s=timeout_s)
         self.address = self._listener.address(secrets.token_bytes(32))

@@ -62,6 +62,10 @@ class KvLayout:
     def block_bytes(self) -> int:
         return self.block_size * self.token_bytes
 
+    def num_residual_blocks(self, dtype: str) -> int:
+        """About how many blocks the residuals of one block's tokens take, between two stages of a pipeline."""
+        return -(-self.shard.model.hidden_size * DTYPE_BYTES[dtype] // self.token_bytes)
+
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 

@@ -17,6 +17,8 @@ from ...engine import defaults, host
 from ...engine.config import COLOCATED, Config
 from ...engine.errors import StartError
 from ...engine.kv.keys import num_blocks_for
+from ...engine.kv.layout import KvLayout
+from ...engine.model.shard import Shard
 from ...engine.model.spec import ModelSpec
 from ...engine.step import RunnerInfo
 from ..bench.load import Target
@@ -74,7 +76,8 @@ def settings_to_profile(config: Config) -> dict[str, Any]:
     """The settings of a cluster that runs the config's model the same way, with no limit on a step and no tiers."""
     settings = config.model_dump(exclude={"server", "speculation", "limits", "state_dir"})
     settings["kv"] |= {"host_memory": 0, "disk_path": None, "disk_size": 0}
-    return settings | {"local_prefill": "never", "slo": {"ttft_ms": _NO_LIMIT_MS, "gap_ms": _NO_LIMIT_MS}}
+    settings |= {"local_prefill": "never", "long_prefill": "never"}
+    return settings | {"slo": {"ttft_ms": _NO_LIMIT_MS, "gap_ms": _NO_LIMIT_MS}}
 
 
 def profile(config: Config, spec: ModelSpec, url: str, set_ratio: Callable[[str], Mapping[str, Any]]) -> Machine:
@@ -122,18 +125,22 @@ def _runner_info(config: Config, spec: ModelSpec, status: Mapping[str, Any]) -> 
     workers = status["workers"]
     device = "cuda" if workers[0]["backend"].startswith("cuda") else "cpu"
     is_native = workers[0]["backend"].startswith("cpu")
+    num_cores = max(1, host.num_cores() // config.tensor_parallel)
     as_served = spec.narrowed(config.kv.window, config.kv.sink_tokens)
+    shard = Shard.of(spec, num_ranks=config.tensor_parallel)
+    layout = KvLayout(shard, "bfloat16", workers[0]["block_size"], config.kv.dtype)
     return RunnerInfo(
         backend=workers[0]["backend"],
         fingerprint=b"",
         num_blocks=min(worker["blocks"]["total"] for worker in workers),
-        block_size=workers[0]["block_size"],
+        block_size=layout.block_size,
         max_batch=workers[0]["max_batch"],
         chunk_tokens=config.chunk_tokens or defaults.CHUNK_TOKENS[device],
         window=as_served.window,
         sink_tokens=as_served.sink_tokens,
-        num_layers=len(spec.layers),
-        num_shared_cores=host.num_cores() if config.cores == "shared" and is_native else 0,
+        num_layers=layout.num_layers,
+        num_residual_blocks=layout.num_residual_blocks("float32" if is_native else "bfloat16"),
+        num_shared_cores=num_cores if config.cores == "shared" and is_native else 0,
     )
 
 

@@ -110,7 +110,7 @@ def estimate(spec: ModelSpec, config: Config, gpu: Gpu) -> Machine:
         window=layout.shard.model.window,
         sink_tokens=layout.shard.model.sink_tokens,
         num_layers=layout.num_layers,
-        num_residual_blocks=-(-spec.hidden_size * DTYPE_BYTES[layout.dtype] // layout.token_bytes),
+        num_residual_blocks=layout.num_residual_blocks(layout.dtype),
     )
     block_ms = layout.block_bytes / link_bytes_s(gpu) * 1000
     return Machine(info, step_cost(layout, gpu), block_ms, spec.max_positions)
