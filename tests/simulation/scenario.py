@@ -17,6 +17,7 @@ from .world import World
 RATIOS = ["1:1", "1:2", "2:1", "1:3", "3:1", "colocated"]
 FIRST_SEED_WITH_PRIORITIES = 200
 FIRST_SEED_WITH_PIPELINES = 250
+FIRST_SEED_WITH_NEIGHBOURS = 400
 
 
 def run(seed):
@@ -35,6 +36,8 @@ def run(seed):
         info |= {"num_layers": rng.choice([2, 3, 8]), "num_residual_blocks": rng.choice([1, 1, 2])}
     if is_quiet:
         info |= {"num_blocks": rng.choice([160, 400]) // info["block_size"], "chunk_tokens": rng.choice([1, 3, 8])}
+    if seed >= FIRST_SEED_WITH_NEIGHBOURS:
+        info |= {"num_shared_cores": rng.choice([0, 0, 2, 5])}
     world = World(
         seed,
         num_nodes=rng.choice([1, 2, 99]),

@@ -8,10 +8,13 @@ from kvbaton.engine.scheduling.block_manager import BlockManager
 from kvbaton.transfer.fetch.copies import CopyTable
 from kvbaton.transfer.fetch.fetcher import Fetcher
 
-from .scenario import FIRST_SEED_WITH_PRIORITIES, run
+from .scenario import FIRST_SEED_WITH_NEIGHBOURS, FIRST_SEED_WITH_PRIORITIES, run
 
 
-@pytest.mark.parametrize("seed", range(FIRST_SEED_WITH_PRIORITIES + 50))
+@pytest.mark.parametrize(
+    "seed",
+    [*range(FIRST_SEED_WITH_PRIORITIES + 50), *range(FIRST_SEED_WITH_NEIGHBOURS, FIRST_SEED_WITH_NEIGHBOURS + 50)],
+)
 def test_seed(seed):
     assert run(seed).router.idle
 

@@ -126,6 +126,12 @@ class Host:
         if all(isinstance(command, messages.Ping) for command in commands):
             assert was_stepping or not self._launched, "the worker had work, but slept until a ping"
 
+    def _core_part(self):
+        if not self.world.info.shares_cores:
+            return 1.0
+        others = [host for host in self.world.hosts if host is not self and host.endpoint.node == self.endpoint.node]
+        return 1 / (1 + sum(1 for host in others if host.awake and host._launched))
+
     def transfer_ended(self, number, error):
         self.worker.transfer_ended(number, error)
         self._work()
@@ -135,7 +141,7 @@ class Host:
         self._work()
 
     def _work(self):
-        while plan := self.worker.plan():
+        while plan := self.worker.plan(self._core_part()):
             self._launched.append(plan)
             if len(self._launched) == 1:
                 self.after(step_ms(plan), self._collect)
