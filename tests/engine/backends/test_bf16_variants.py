@@ -10,6 +10,7 @@ import torch
 from kvbaton.engine.backends.base import Weight
 from kvbaton.engine.backends.cpu.ops import AttentionShape, Kind, KvLayer, pack_op
 from kvbaton.engine.backends.cpu.packing import Packer
+from kvbaton.engine.backends.cpu.weight_memory import PrivateWeights
 from tests.engine.harness import NATIVE
 
 PATH = "avx512_bf16"
@@ -52,7 +53,7 @@ def assert_same_bits(one, other):
 def test_products(variants, kind, inputs, weights):
     rng = np.random.default_rng(0)
     gated = kind == Kind.GATED_LINEAR
-    matrix = Packer(16).pack(Weight(numbers(rng, weights, 256, 6).bfloat16(), None), gated)
+    matrix = Packer(16, PrivateWeights()).pack(Weight(numbers(rng, weights, 256, 6).bfloat16(), None), gated)
     x = numbers(rng, inputs, 101, 6)
     x[0, 0], x[1, 1] = torch.nan, torch.inf
     residual = numbers(rng, TINY, 101, matrix.num_outputs)  # which must not be flushed
