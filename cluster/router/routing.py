@@ -94,7 +94,7 @@ def is_first_gap_at_risk(route: Route, costs: RouteCosts) -> bool:
     if not route.hands_off:
         return False
     worker = route.decode_worker
-    if worker.prefill_ms or worker.stats.num_waiting:
+    if worker.prefill_ms or worker.stats.num_waiting or worker.stats.in_long_step:
         return True
     return 2 * (costs.step.base_ms + worker.decode_ms.total) > costs.step_limit_ms
 

@@ -43,6 +43,7 @@ _NEXT_STATUSES = {
 class _LaunchedStep(NamedTuple):
     plan: StepPlan
     sequences: list[Sequence]  # one for each row
+    keeps_gap: bool  # if not, it was sized for throughput
 
 
 class Worker:
@@ -140,12 +141,12 @@ class Worker:
 
         plan = StepPlan(tuple(rows), tuple(self._retired), tuple(copies))
         self._retired.clear()
-        self._launched.append(_LaunchedStep(plan, list(num_tokens)))
+        self._launched.append(_LaunchedStep(plan, list(num_tokens), keeps_gap=self._decode.has_streams()))
         return plan
 
     def absorb(self, results: list[RowResult], elapsed_ms: float) -> None:
         """Take in the results of the oldest launched step."""
-        plan, sequences = self._launched.popleft()
+        plan, sequences, _ = self._launched.popleft()
         self._num_steps += 1
         self._fit.observe(*as_run(plan, results, elapsed_ms))
         for sequence, row, result in zip(sequences, plan.rows, results, strict=True):
@@ -353,6 +354,7 @@ class Worker:
             num_cached_blocks=self._pool.num_cached,
             num_preemptions=self._num_preemptions,
             tiers=self._tiers.stats(),
+            in_long_step=not all(step.keeps_gap for step in self._launched),
         )
         stored, evicted = self._pool.take_events()
         saved, lost = self._tiers.take_events()

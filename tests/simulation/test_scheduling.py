@@ -217,6 +217,18 @@ def test_chat_keeps_its_slo_beside_a_job_that_still_advances(ratio):
     assert num_before + 1000 < sum(len(item.output) for item in items) < 250 * 60
 
 
+def test_a_handoff_keeps_its_gap_while_the_long_step_of_a_cancelled_prompt_runs_out():
+    world = World(ratio="1:1", local_prefill="auto", num_nodes=1, info=ROOMY | {"num_shared_cores": 2})
+    cancelled = world.submit(prompt(1, 2000))
+    assert not cancelled.state.attempt.route.hands_off
+    world.run_for(20)
+    world.abort(cancelled)
+    world.apply(local_prefill="never")
+    stream = world.submit(prompt(2, 8), 10)
+    world.drain()
+    assert stream.trace.link and longest_gap_ms(stream) < world.config.slo.gap_ms
+
+
 def test_a_ratio_change_is_immediate_and_keeps_the_cache():
     world = World(workers=4, ratio="1:3", info=ROOMY)
     streams = [world.submit(prompt(tag, 100), 100) for tag in range(6)]
