@@ -39,10 +39,15 @@ class Stages:
 
     def step_cost(self, whole: StepCost) -> StepCost:
         """What the worker's next step costs, given the cost of one that runs every layer."""
+        stage = self.running
+        return whole if stage is None else whole.scaled(stage.layers.share)
+
+    @property
+    def running(self) -> Stage | None:
         for sequence, stage in self._stages.items():
             if sequence.status is not Status.FINISHED and not stage.is_stopped:
-                return whole.scaled(stage.layers.share)
-        return whole
+                return stage
+        return None
 
     # The beginning and the end.
 

@@ -116,14 +116,17 @@ class Worker:
     @property
     def gap_to_keep_ms(self) -> float:
         """The time within which the step just planned is to end, or 0 if no stream waits for it."""
-        return self._slo.gap_ms if self._decode.has_streams() else 0.0
+        return self._slo.gap_ms if self._keeps_gap() else 0.0
+
+    def _keeps_gap(self) -> bool:
+        """A stage's worker may await the handoff of that very prompt, which cannot decode while the stage runs."""
+        return self._decode.has_streams() and self._stages.running is None
 
     def _new_budget(self, core_part: float) -> Budget:
         cost = self._stages.step_cost(self._fit.cost)
         chunk_tokens = self._info.chunk_tokens
-        has_streams = self._decode.has_streams()
         handoff_imminent = self._decode.is_handoff_imminent(within_tokens=chunk_tokens)
-        return Budget(cost, self._slo, chunk_tokens, core_part, has_streams, handoff_imminent)
+        return Budget(cost, self._slo, chunk_tokens, core_part, self._keeps_gap(), handoff_imminent)
 
     def _schedule(self, num_tokens: dict[Sequence, int], num_drafts: dict[Sequence, int]) -> StepPlan:
         previous_rows = {}
@@ -141,7 +144,7 @@ class Worker:
 
         plan = StepPlan(tuple(rows), tuple(self._retired), tuple(copies))
         self._retired.clear()
-        self._launched.append(_LaunchedStep(plan, list(num_tokens), keeps_gap=self._decode.has_streams()))
+        self._launched.append(_LaunchedStep(plan, list(num_tokens), keeps_gap=self._keeps_gap()))
         return plan
 
     def absorb(self, results: list[RowResult], elapsed_ms: float) -> None:
