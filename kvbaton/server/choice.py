@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from ..engine.errors import RequestError
 from ..engine.request import Finish, Logprobs
-from ..text.reasoning import THINK_CLOSE, ReasoningParser
+from ..text.channels import ChannelParser
+from ..text.reasoning import CHANNELS, ReasoningParser, Thinking
 from ..text.scanner import Scanner
 from ..text.tools import CallPiece, ToolParser
 from ..text.vocabulary import Detokenizer, Vocabulary
@@ -82,14 +83,19 @@ class Choice:
         self._detokenizer = Detokenizer(vocabulary, generation.hidden_ids, self._request.prompt)
         self._stop_string: str | None = None
         # Stop strings end the answer, not the reasoning. One with the closing think tag can only mean to end that.
-        self._reasoning_stops = Scanner([stop for stop in generation.stop if THINK_CLOSE in stop])
-        self._answer_stops = Scanner([stop for stop in generation.stop if THINK_CLOSE not in stop])
-        self._reasoning_parser = ReasoningParser(generation.thinking)
+        form = generation.reasoning_format
+        self._reasoning_stops = Scanner([stop for stop in generation.stop if form.close in stop])
+        self._answer_stops = Scanner([stop for stop in generation.stop if form.close not in stop])
+        has_channels = form is CHANNELS and generation.thinking is not Thinking.OVER
+        self._reasoning_parser = ChannelParser() if has_channels else ReasoningParser(form, generation.thinking)
         self._tool_parser: ToolParser | None = None
         if calls := generation.calls:
-            names = {tool.name for tool in calls.tools}
             self._tool_parser = ToolParser(
-                calls.format, names, parallel=calls.parallel, required=calls.required, start=generation.answer_start
+                calls.format,
+                calls.tools,
+                parallel=calls.parallel,
+                required=calls.required,
+                start=generation.answer_start,
             )
 
     def catch_up(self) -> None:

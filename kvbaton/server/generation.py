@@ -6,7 +6,7 @@ from typing import Any
 
 from ..engine.request import Request
 from ..text.grammar import AllowedCalls
-from ..text.reasoning import Thinking
+from ..text.reasoning import ReasoningFormat, Thinking
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Generation:
     include_stop_text: bool
     hidden_ids: frozenset[int]  # tokens that leave no text
     thinking: Thinking  # where the prompt leaves the model
+    reasoning_format: ReasoningFormat
     answer_start: str  # what the prompt already holds of the answer
     calls: AllowedCalls | None
 

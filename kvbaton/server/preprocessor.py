@@ -18,8 +18,8 @@ from ..engine.request import Request
 from ..text.conversation import Conversation
 from ..text.grammar import AllowedCalls
 from ..text.prompt import Opening, PromptBuilder
-from ..text.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
-from ..text.tools import TOOL_TAGS
+from ..text.reasoning import Thinking
+from ..text.tool_formats import TOOL_TAGS
 from .generation import Generation, GenerationOptions
 from .sampling import SamplingBuilder, check_token_ids
 
@@ -36,6 +36,8 @@ class Preprocessor:
         self._vocab_size = checkpoint.spec.vocab_size
         self._prompt_builder = PromptBuilder(tokenizer)
         self.vocabulary = self._prompt_builder.vocabulary
+        form = self._prompt_builder.reasoning_format
+        self.reasoning_end_id = None if form is None else self.vocabulary.added_ids[form.tags[0]]
         self._sampling_builder = SamplingBuilder(checkpoint, self.vocabulary)
 
     def check_model(self, name: str | None) -> None:
@@ -119,8 +121,9 @@ class Preprocessor:
             num_prompt_logprobs=options.num_prompt_logprobs,
             stop=[text for text in options.stop if text],
             include_stop_text=options.include_stop_text,
-            hidden_ids=self._hidden_ids(calls, opening.thinking) if options.skip_special_tokens else frozenset(),
+            hidden_ids=self._hidden_ids(calls, opening) if options.skip_special_tokens else frozenset(),
             thinking=opening.thinking,
+            reasoning_format=opening.reasoning_format,
             answer_start=opening.answer_start,
             calls=calls,
         )
@@ -144,13 +147,13 @@ class Preprocessor:
         tool_format = self._prompt_builder.tool_format
         return AllowedCalls(tool_format, tools, choice.required, choice.parallel, others_shown=names != known_names)
 
-    def _hidden_ids(self, calls: AllowedCalls | None, thinking: Thinking) -> frozenset[int]:
+    def _hidden_ids(self, calls: AllowedCalls | None, opening: Opening) -> frozenset[int]:
         """Special tokens leave no text, except for the tags that a parser has to see."""
         parsed_tags: list[str] = []
         if calls is not None:
             parsed_tags += TOOL_TAGS
-        if thinking is not Thinking.OVER:
-            parsed_tags += (THINK_OPEN, THINK_CLOSE)
+        if opening.thinking is not Thinking.OVER:
+            parsed_tags += opening.reasoning_format.tags
         return self.vocabulary.special_ids - {self.vocabulary.added_ids.get(tag) for tag in parsed_tags}
 
     def _check_limits(self, options: GenerationOptions, num_prompts: int) -> None:

@@ -91,7 +91,7 @@ class SamplingBuilder:
         return tuple(sorted(run for run in runs if run))
 
     def _grammar(self, options: GenerationOptions, calls: AllowedCalls | None, opening: Opening) -> str | None:
-        grammar = build_grammar(_answer_format(options), calls, opening.thinking, self._vocabulary.added_ids)
+        grammar = build_grammar(_answer_format(options), calls, opening, self._vocabulary.added_ids)
         if grammar is None:
             return None
         if options.ignore_eos or options.min_tokens:  # a finished grammar allows nothing but EOS

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .conversation import Tool
-from .reasoning import THINK_CLOSE, THINK_OPEN, Thinking
+from .literals import ANY_TEXT, literal
+from .pair_grammar import PairRules
+from .prompt import Opening
+from .reasoning import Thinking
 from .schema import lenient_rule, strict_rule
-from .tools import CALL_ID_TAG, TOOL_TAGS, ToolFormat
+from .tool_formats import ToolFormat
 
 _NO_PARAMETERS = {"additionalProperties": False}
-_TAG = re.compile(f"({'|'.join(map(re.escape, (*TOOL_TAGS, THINK_OPEN, THINK_CLOSE)))})")
-_ANY_TEXT = "(?s:.*)"
-_CALL_ID = "/[a-zA-Z0-9]{9}/"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class AllowedCalls:
 
 
 def build_grammar(
-    answer_format: str | None, calls: AllowedCalls | None, thinking: Thinking, added_ids: Mapping[str, int]
+    answer_format: str | None, calls: AllowedCalls | None, opening: Opening, added_ids: Mapping[str, int]
 ) -> str | None:
     """Reasoning, where the model may reason, then calls or an answer. None if there is nothing to enforce.
 
@@ -42,19 +42,22 @@ def build_grammar(
     if answer_format is None and (calls is None or not calls.enforced):
         return None
 
-    rules = {"answer": _answer_rule(calls, has_format=answer_format is not None), "THOUGHT": f"/{_ANY_TEXT}/"}
+    thinking, form = opening.thinking, opening.reasoning_format
+    head = "" if thinking is Thinking.OVER else literal(form.answer_head, added_ids)
+    rules = {"answer": _answer_rule(calls, head, has_format=answer_format is not None), "THOUGHT": f"/{ANY_TEXT}/"}
     if calls is not None:
         rules |= _call_rules(calls, added_ids)
 
     match thinking:
         case Thinking.POSSIBLE:
-            rules["start"] = f"({_literal(THINK_OPEN, added_ids)} thought)? answer"
+            rules["start"] = f"({literal(form.open, added_ids)} thought)? answer"
         case Thinking.UNDER_WAY:
             rules["start"] = "thought answer"
         case Thinking.OVER:
             rules["start"] = "answer"
     if thinking is not Thinking.OVER:
-        rules["thought"] = rf"THOUGHT {_literal(THINK_CLOSE, added_ids)} /\n\n?/?"
+        line_breaks = "" if head else r"/\n\n?/?"
+        rules["thought"] = f"THOUGHT {literal(form.close, added_ids)} {line_breaks}"
 
     grammars = [{"lark_grammar": "\n".join(f"{name}: {rule}" for name, rule in rules.items())}]
     if answer_format is not None:
@@ -62,47 +65,40 @@ def build_grammar(
     return json.dumps({"grammars": grammars})
 
 
-def _answer_rule(calls: AllowedCalls | None, *, has_format: bool) -> str:
+def _answer_rule(calls: AllowedCalls | None, head: str, *, has_format: bool) -> str:
+    """`head` comes before whatever is not a call."""
     if calls is None:
-        return "@format"
+        return f"{head} @format"
     if calls.required:
         return "calls"
     if has_format:
-        return "calls | @format"
-    return "PROSE? calls?"
+        return f"calls | {head} @format"
+    return f"calls | {head} PROSE?" if head else "PROSE? calls?"
 
 
 def _call_rules(calls: AllowedCalls, added_ids: Mapping[str, int]) -> dict[str, str]:
     """The rules up to `calls`, and `PROSE`, which is text in which no call begins."""
-
-    def literal(text: str) -> str:
-        return _literal(text, added_ids)
-
+    form = calls.format
     rules = {}
     alternatives = []
     for index, tool in enumerate(calls.tools):
-        parameters = {**(tool.parameters or _NO_PARAMETERS), "type": "object"}
-        rules[f"arguments{index}"] = strict_rule(parameters) if tool.strict else lenient_rule(parameters)
-        head = calls.format.head.replace("NAME", tool.name)
-        alternatives.append(f"{literal(head)} arguments{index} {literal(calls.format.tail)}")
+        name = f"arguments{index}"
+        if form.pairs is None:
+            rules[name] = _object_rule(tool)
+        else:
+            rules |= PairRules(name, tool, form.pairs, added_ids).rules
+        head = form.head.replace("NAME", tool.name)
+        alternatives.append(f"{literal(head, added_ids)} {name} {literal(form.tail, added_ids)}")
     rules["call"] = " | ".join(alternatives)
 
-    further_calls = f"({literal(calls.format.between)} call)*" if calls.parallel else ""
-    rules["calls"] = f"{literal(calls.format.begin)} call {further_calls} {literal(calls.format.end)}"
+    further_calls = f"({literal(form.between, added_ids)} call)*" if calls.parallel and not form.single else ""
+    rules["calls"] = f"{literal(form.begin, added_ids)} call {further_calls} {literal(form.end, added_ids)}"
 
-    opening = r"\s*\{" if calls.format.bare else _ANY_TEXT + re.escape(calls.format.openers[0])
-    rules["PROSE"] = f"/{_ANY_TEXT}/ & ~/{opening}{_ANY_TEXT}/"
+    opening = r"\s*\{" if form.bare else ANY_TEXT + re.escape(form.openers[0])
+    rules["PROSE"] = f"/{ANY_TEXT}/ & ~/{opening}{ANY_TEXT}/"
     return rules
 
 
-def _literal(text: str, added_ids: Mapping[str, int]) -> str:
-    """A grammar's strings never match added tokens, so those are given by id. An id follows its tag."""
-    terms = []
-    for part in _TAG.split(text):
-        if part in added_ids:
-            terms.append(f"<[{added_ids[part]}]>")
-        elif part:
-            terms.append(json.dumps(part))
-        if part == CALL_ID_TAG:
-            terms.append(_CALL_ID)
-    return " ".join(terms)
+def _object_rule(tool: Tool) -> str:
+    parameters = {**(tool.parameters or _NO_PARAMETERS), "type": "object"}
+    return strict_rule(parameters) if tool.strict else lenient_rule(parameters)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..engine.errors import RequestError
 from .conversation import Conversation, Tool, ToolCall, Turn
-from .tools import MISTRAL, MISTRAL_ARGS, MISTRAL_CALL_ID, QWEN, ToolFormat
+from .tool_formats import GRANITE, HARMONY, MISTRAL, MISTRAL_ARGS, MISTRAL_CALL_ID, QWEN, ToolFormat
 
 Render = Callable[[Conversation], str]  # raises RequestError if the template refuses
 
@@ -33,6 +33,7 @@ class HistoryFitter:
         """`tool_format` is the template's own, if it has one that we know."""
         self._tool_format = tool_format
         takes_call = _takes(render, "", num_calls=1)
+        self._drops_calls = tool_format is GRANITE and not takes_call
         self._needs_single_calls = takes_call and not _takes(render, "", num_calls=2)
         self._needs_calls_alone = takes_call and not _takes(render, "Yes.", num_calls=1)
         self._needs_content = _takes(render, "Yes.", num_calls=0) and not _takes(render, "", num_calls=0)
@@ -43,6 +44,11 @@ class HistoryFitter:
         if self._tool_format is None:
             turns = _spell_out_tools(turns, tools)
             tools = ()
+        if self._drops_calls:
+            turns = [_spell_out_calls(turn, GRANITE) for turn in turns]
+        if self._tool_format is HARMONY:
+            turns = [_with_reasoning_as_content(turn) for turn in turns]
+            tools = [replace(tool, description=tool.description or "") for tool in tools]  # its template needs one
         if self._needs_single_calls:
             turns = _one_call_a_turn(turns)
         if self._needs_calls_alone:
@@ -132,17 +138,28 @@ def _spell_out_tools(turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]
             if previous_role == "tool":  # many templates insist that turns alternate
                 content = f"{plain.pop().content}\n{content}"
             plain.append(Turn("user", content))
-        elif turn.tool_calls:
-            calls = QWEN.between.join(json.dumps(_template_call(call), ensure_ascii=False) for call in turn.tool_calls)
-            plain.append(Turn(turn.role, turn.content + QWEN.begin + calls + QWEN.end))
         else:
-            plain.append(turn)
+            plain.append(_spell_out_calls(turn, QWEN))
         previous_role = turn.role
     if tools:
         listed = "\n".join(json.dumps(template_function(tool), ensure_ascii=False) for tool in tools)
         # The tools go into the first turn, whatever its role, as some templates refuse a system message.
         plain[0] = replace(plain[0], content=f"{_TOOL_INSTRUCTIONS.format(tools=listed)}\n\n{plain[0].content}")
     return plain
+
+
+def _spell_out_calls(turn: Turn, form: ToolFormat) -> Turn:
+    if not turn.tool_calls:
+        return turn
+    calls = form.between.join(json.dumps(_template_call(call), ensure_ascii=False) for call in turn.tool_calls)
+    return Turn(turn.role, turn.content + form.begin + calls + form.end)
+
+
+def _with_reasoning_as_content(turn: Turn) -> Turn:
+    """gpt-oss must see the reasoning that led to a call, and its template takes a call's content for that."""
+    if not turn.tool_calls or not turn.reasoning:
+        return turn
+    return replace(turn, content="\n\n".join(filter(None, [turn.reasoning, turn.content])))
 
 
 def _with_short_ids(turn: Turn) -> Turn:

@@ -14,12 +14,12 @@ from transformers.utils.chat_template_utils import encode_marked_chat, mark_cont
 from ..engine.errors import RequestError
 from .conversation import Conversation
 from .history import HistoryFitter, template_function, template_message
-from .reasoning import THINK_CLOSE, THINK_OPEN, Thinking
-from .tools import QWEN, TOOL_TAGS, detect_tool_format
+from .reasoning import CHANNELS, MISTRAL_THINK, THINK, ReasoningFormat, Thinking, detect_reasoning_format
+from .tool_formats import QWEN, TOOL_TAGS, detect_tool_format
 from .vocabulary import Vocabulary
 
 _TAIL_TOKENS = 8  # enough of a prompt's end to hold a think tag and the line breaks after it
-_ASSISTANT_TAGS = frozenset({THINK_OPEN, THINK_CLOSE, *TOOL_TAGS})
+_ASSISTANT_TAGS = frozenset({*THINK.tags, *MISTRAL_THINK.tags, *TOOL_TAGS})
 
 
 class Opening(NamedTuple):
@@ -27,6 +27,7 @@ class Opening(NamedTuple):
 
     thinking: Thinking
     answer_start: str = ""  # what a continued message already has of the answer
+    reasoning_format: ReasoningFormat = THINK
 
 
 class _TemplateInputs(NamedTuple):
@@ -44,7 +45,7 @@ class PromptBuilder:
         source = "".join(templates.values()) if isinstance(templates, dict) else templates
         own_tool_format = detect_tool_format(source)
         self.tool_format = own_tool_format or QWEN
-        self._can_reason = THINK_CLOSE in source and {THINK_OPEN, THINK_CLOSE} <= self.vocabulary.added_ids.keys()
+        self.reasoning_format = detect_reasoning_format(source, self.vocabulary.added_ids)
         control_tokens = _control_tokens(self.vocabulary, tokenizer.chat_control_tokens or source)
         self._control_token = _any_of(control_tokens)
         self._control_token_of_assistant = _any_of(control_tokens - _ASSISTANT_TAGS)
@@ -87,16 +88,19 @@ class PromptBuilder:
     def opening(self, conversation: Conversation, prompt: Sequence[int]) -> Opening:
         """A template may open the reasoning itself, or close it unused, and so may a message that is continued."""
         start = self._continued_text(conversation, prompt)
-        if not self._can_reason:
+        form = self.reasoning_format
+        if form is None:
             return Opening(Thinking.OVER, start)
         tail = self.vocabulary.decode(prompt[-_TAIL_TOKENS:]).rstrip()
-        if THINK_CLOSE in start:
-            return Opening(Thinking.OVER, start.rpartition(THINK_CLOSE)[2].lstrip("\n"))
-        if tail.endswith(THINK_OPEN) or start.lstrip().startswith(THINK_OPEN):
-            return Opening(Thinking.UNDER_WAY)
-        if tail.endswith(THINK_CLOSE) or start:
-            return Opening(Thinking.OVER, start)
-        return Opening(Thinking.POSSIBLE)
+        if form is CHANNELS:  # its closing tags also begin every answer
+            return Opening(Thinking.OVER if conversation.continue_final_message else Thinking.POSSIBLE, start, form)
+        if form.close in start:
+            return Opening(Thinking.OVER, start.rpartition(form.close)[2].lstrip("\n"), form)
+        if tail.endswith(form.open) or start.lstrip().startswith(form.open):
+            return Opening(Thinking.UNDER_WAY, "", form)
+        if tail.endswith(form.close) or start:
+            return Opening(Thinking.OVER, start, form)
+        return Opening(Thinking.POSSIBLE, "", form)
 
     def _continued_text(self, conversation: Conversation, prompt: Sequence[int]) -> str:
         """The assistant's message that the prompt ends in, if any, as far as the prompt shows it."""

@@ -1,11 +1,37 @@
 """Keeping a model's reasoning, which it writes between think tags before anything else, apart from its answer."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from .scanner import Scanner
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """An output reads `(open REASONING close)? answer_head ANSWER`."""
+
+    open: str
+    close: str
+    tags: tuple[str, ...]  # the added tokens that those are made of, with the one that ends the reasoning first
+    answer_head: str = ""
+
+
+THINK = ReasoningFormat("<think>", "</think>", tags=("</think>", "<think>"))
+MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]", tags=("[/THINK]", "[THINK]"))
+CHANNELS = ReasoningFormat(  # channels.py reads it
+    open="<|channel|>analysis<|message|>",
+    close="<|end|><|start|>assistant",
+    tags=("<|end|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"),
+    answer_head="<|channel|>final<|message|>",
+)
+
+
+def detect_reasoning_format(template: str, added_tokens: Collection[str]) -> ReasoningFormat | None:
+    for form in (CHANNELS, MISTRAL_THINK, THINK):
+        if form.tags[0] in template and all(tag in added_tokens for tag in form.tags):
+            return form
+    return None
 
 
 class Thinking(Enum):
@@ -19,10 +45,11 @@ class Thinking(Enum):
 class ReasoningParser:
     """Splits text into reasoning and answer as it arrives. The tags and the line breaks around them are in neither."""
 
-    def __init__(self, state: Thinking) -> None:
+    def __init__(self, form: ReasoningFormat, state: Thinking) -> None:
+        self._form = form
         self._state = state
         self._opening = ""  # the start of the text, held until it is, or cannot become, the opening tag
-        self._scanner = Scanner(["\n" + THINK_CLOSE, THINK_CLOSE])
+        self._scanner = Scanner(["\n" + form.close, form.close])
         self._after_tag = state is Thinking.UNDER_WAY
 
     def feed(self, text: str, last: bool) -> tuple[str, str]:
@@ -30,9 +57,9 @@ class ReasoningParser:
         if self._state is Thinking.POSSIBLE:
             self._opening += text
             text = self._opening
-            if text.lstrip().startswith(THINK_OPEN):
-                text = self._pass_tag(THINK_OPEN, text, Thinking.UNDER_WAY)
-            elif THINK_OPEN.startswith(text.lstrip()) and not last:
+            if text.lstrip().startswith(self._form.open):
+                text = self._pass_tag(self._form.open, text, Thinking.UNDER_WAY)
+            elif self._form.open.startswith(text.lstrip()) and not last:
                 return "", ""
             else:
                 self._state = Thinking.OVER
@@ -42,7 +69,7 @@ class ReasoningParser:
             reasoning, from_tag = self._scanner.feed(self._trim(text), last)
             if from_tag is None:
                 return reasoning, ""
-            text = self._pass_tag(THINK_CLOSE, from_tag, Thinking.OVER)
+            text = self._pass_tag(self._form.close, from_tag, Thinking.OVER)
         return reasoning, self._trim(text)
 
     def _pass_tag(self, tag: str, text: str, state: Thinking) -> str:

@@ -26,17 +26,19 @@ _DATA_KEYWORDS = frozenset({"const", "enum", "default", "examples"})  # what the
 
 def strict_rule(schema: Mapping[str, Any]) -> str:
     """The whole schema. A keyword that llguidance cannot enforce makes the grammar invalid."""
-    _check_size(schema)
+    check_size(schema)
     return _rule(schema, lenient=False)
 
 
 def lenient_rule(schema: Mapping[str, Any]) -> str:
-    """As much of an object's schema as llguidance can enforce."""
-    _check_size(schema)
+    """As much of a schema as llguidance can enforce."""
+    check_size(schema)
     if _compiles(schema):
         return _rule(schema, lenient=True)
     loosened = _without_failing_bounds(schema)
-    return _rule(loosened if _compiles(loosened) else {"type": "object"}, lenient=True)
+    if _compiles(loosened):
+        return _rule(loosened, lenient=True)
+    return _rule({"type": "object"} if schema.get("type") == "object" else {}, lenient=True)
 
 
 def _rule(schema: Mapping[str, Any], *, lenient: bool) -> str:
@@ -65,7 +67,7 @@ def _without_failing_bounds(node: Any) -> Any:
     return kept
 
 
-def _check_size(schema: Mapping[str, Any]) -> None:
+def check_size(schema: Mapping[str, Any]) -> None:
     size = _measure(schema)
     if size.num_values > MAX_SCHEMA_VALUES or size.num_referring > MAX_REFERRING_OBJECTS:
         raise RequestError(

@@ -1,67 +1,24 @@
-"""How model families write tool calls, and reading those calls out of text as it arrives.
+"""Reading tool calls out of text as it arrives.
 
-A call's arguments stream through as the model wrote them. Text that is not a call to a known tool stays text, unless it
-is the beginning of one that was cut off.
+A call's arguments stream through as they are written. Text that is not a call to a known tool stays text, unless it is
+the beginning of one that was cut off.
 """
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from .arguments import ObjectReader, PairsReader
+from .conversation import Tool
 from .scanner import Scanner
+from .tool_formats import TOOL_TAGS, ToolFormat
 
-
-@dataclass(frozen=True)
-class ToolFormat:
-    """Calls read `begin head ARGUMENTS tail (between head ARGUMENTS tail)* end`. NAME in `head` is the tool's."""
-
-    openers: tuple[str, ...]  # what shows that calls have begun
-    begin: str = ""
-    head: str = '{"name": "NAME", "arguments": '
-    tail: str = "}"
-    between: str = ""
-    end: str = ""
-    bare: bool = False  # a call has no tag, so it is one only at the very start of the answer
-
-
-QWEN = ToolFormat(("<tool_call>",), "<tool_call>\n", between="\n</tool_call>\n<tool_call>\n", end="\n</tool_call>")
-LLAMA = ToolFormat(("<|python_tag|>", "{"), head='{"name": "NAME", "parameters": ', between="; ", bare=True)
-MISTRAL = ToolFormat(("[TOOL_CALLS]",), "[TOOL_CALLS][", between=", ", end="]")
-MISTRAL_ARGS = ToolFormat(("[TOOL_CALLS]",), head="[TOOL_CALLS]NAME[ARGS]", tail="")
-CALL_ID_TAG = "[CALL_ID]"  # the model follows it with an id of its own choosing
-MISTRAL_CALL_ID = ToolFormat(("[TOOL_CALLS]",), head=f"[TOOL_CALLS]NAME{CALL_ID_TAG}[ARGS]", tail="")
-TOOL_TAGS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", CALL_ID_TAG, "[ARGS]")
-
-# The first of these signs that a chat template has decides its format.
-_FORMAT_OF_SIGN = {
-    CALL_ID_TAG: MISTRAL_CALL_ID,
-    "[ARGS]": MISTRAL_ARGS,
-    "[TOOL_CALLS]": MISTRAL,
-    "<tool_call>": QWEN,
-    "ipython": LLAMA,
-}
-
-# The head of a call in any format, up to the brace that opens its arguments.
-_HEAD = re.compile(
-    r'(?:\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<json_name>[^"]+)",\s*"(?:arguments|parameters)":'
-    r"|\[TOOL_CALLS\](?P<tagged_name>[^\[]+)(?:\[CALL_ID\][^\[]*)?\[ARGS\])\s*(?=\{)"
-)
 _MAX_HEAD_CHARS = 512  # no head is longer, which bounds the search after each token
 _ANY_TAG = "|".join(map(re.escape, TOOL_TAGS))
 _LEADING_PUNCTUATION = re.compile(rf'(?:{_ANY_TAG}|"id":\s*"\w*"|[\s,;\[\]}}])*')
 _FREE_PARTS = re.compile(r"\s|(?<=\[CALL_ID\])\w+")  # what may differ between two heads for one tool
 _TRAILING_OPENER = re.compile(rf"(?:{_ANY_TAG})[\s\[]*$")
-
-
-def detect_tool_format(template: str) -> ToolFormat | None:
-    """The format that a chat template teaches its model, if it is one of ours."""
-    if "tools" not in template or "<function=" in template:  # the latter has Qwen's tags, but XML inside them
-        return None
-    for sign, tool_format in _FORMAT_OF_SIGN.items():
-        if sign in template:
-            return tool_format
-    return None
 
 
 @dataclass(frozen=True)
@@ -71,39 +28,13 @@ class CallPiece:
     arguments: str
 
 
-class _ObjectReader:
-    """Finds where a JSON object ends, in text that arrives in pieces."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-        self._in_string = False
-        self._escaped = False
-
-    def read(self, text: str) -> int:
-        """Return how many of the characters belong to the object."""
-        for num_chars, char in enumerate(text, start=1):
-            if self._escaped:
-                self._escaped = False
-            elif char == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = char == "\\"
-            elif char == "{":
-                self.depth += 1
-            elif char == "}":
-                self.depth -= 1
-                if self.depth == 0:
-                    return num_chars
-        return len(text)
-
-
 class ToolParser:
-    """Splits an answer into content and calls to the tools in `names`."""
+    """Splits an answer into content and calls to the given tools."""
 
     def __init__(
         self,
         tool_format: ToolFormat,
-        names: Collection[str],
+        tools: Iterable[Tool],
         *,
         parallel: bool,
         required: bool = False,
@@ -112,18 +43,18 @@ class ToolParser:
         """If calls are `required`, all else is their markup. `start` is what the prompt holds of the answer."""
         self.num_calls = 0
         self._format = tool_format
-        self._names = names
+        self._tools = {tool.name: tool for tool in tools}
         self._parallel = parallel
         self._required = required
         self._unread_start = start
         self._num_start_chars = len(start)  # that have yet to come out as content, where they do not belong
         self._opener_scanner: Scanner | None = Scanner(tool_format.openers)  # None once the calls have begun
         self._held = ""  # the text since the opener, or since the last call's arguments
-        self._arguments = _ObjectReader()
+        self._arguments: ObjectReader | PairsReader | None = None
 
     @property
     def in_call(self) -> bool:
-        return self._arguments.depth > 0
+        return self._arguments is not None
 
     @property
     def done(self) -> bool:
@@ -166,7 +97,7 @@ class ToolParser:
             return False
         lead = form.tail + form.between if self.num_calls else form.begin
         held = _FREE_PARTS.sub("", self._held)
-        heads = (lead + form.head.replace("NAME", name) for name in self._names)
+        heads = (lead + form.head.replace("NAME", name) for name in self._tools)
         return any(_FREE_PARTS.sub("", head).startswith(held) for head in heads)
 
     def _read_calls(self, text: str) -> tuple[str, list[CallPiece]]:
@@ -175,7 +106,7 @@ class ToolParser:
         pieces = []
         while text and not self.done:
             name = None
-            if not self.in_call:
+            if self._arguments is None:
                 search_from = max(0, len(self._held) - _MAX_HEAD_CHARS)
                 self._held += text
                 head = self._find_head(search_from)
@@ -186,14 +117,22 @@ class ToolParser:
                 text = self._held[head.end() :]
                 self._held = ""
                 self.num_calls += 1
-            num_chars = self._arguments.read(text)
-            pieces.append(CallPiece(self.num_calls - 1, name, text[:num_chars]))
-            text = text[num_chars:]
+                self._arguments = self._reader_for(self._tools[name])
+            arguments, rest = self._arguments.read(text)
+            if name or arguments:
+                pieces.append(CallPiece(self.num_calls - 1, name, arguments))
+            if rest is not None:
+                self._arguments = None
+            text = rest or ""
         return prose, pieces
 
+    def _reader_for(self, tool: Tool) -> ObjectReader | PairsReader:
+        pairs = self._format.pairs
+        return ObjectReader() if pairs is None else PairsReader(pairs, tool.parameters or {})
+
     def _find_head(self, start: int) -> re.Match[str] | None:
-        for head in _HEAD.finditer(self._held, start):
-            if _tool_name(head) in self._names:
+        for head in self._format.head_pattern.finditer(self._held, start):
+            if _tool_name(head) in self._tools:
                 return head
         return None
 
@@ -207,7 +146,7 @@ class ToolParser:
             except (ValueError, RecursionError):
                 break
             name = call.get("name") if isinstance(call, dict) else None
-            if not isinstance(name, str) or name not in self._names:
+            if not isinstance(name, str) or name not in self._tools:
                 break
             arguments = call.get("arguments", call.get("parameters", {}))
             if not isinstance(arguments, str):
@@ -220,7 +159,7 @@ class ToolParser:
 
 
 def _tool_name(head: re.Match[str]) -> str:
-    return head["json_name"] or head["tagged_name"]
+    return next(filter(None, head.groups()))
 
 
 def _skip_punctuation(text: str) -> str:

@@ -36,6 +36,16 @@ MISTRAL_HISTORY = """{{ tools | tojson }}{% for message in messages %}
 {{- message.content }}{% for call in message.tool_calls or [] -%}
 [TOOL_CALLS]{{ call.function.name }}[CALL_ID]{{ call.id }}[ARGS]{{ call.function.arguments | tojson }}
 {%- endfor %}{% endfor %}"""
+GRANITE_HISTORY = """{# <|tool_call|> #}{{ tools | tojson }}{% for message in messages -%}
+<|start_of_role|>{{ message.role }} {{ message.content }}{% endfor %}"""
+HARMONY_HISTORY = """{% for tool in tools or [] %}{{ "// " + tool.function.description }}{% endfor %}
+{%- for message in messages %}<|start|>{{ message.role }}{% if message.tool_calls -%}
+<|channel|>analysis<|message|>{{ message.content }}<|end|><|start|>assistant to=functions.
+{{- message.tool_calls[0].function.name }}<|message|>{{ message.tool_calls[0].function.arguments | tojson }}
+{%- else %}<|message|>{{ message.content }}<|end|>{% endif %}{% endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
+HARMONY_TAGS = ["<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>"]
+GLM_TAGS = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 QWEN_TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 FAMILIES = {  # template, added tokens, special tokens
     "plain": (CHAT_TEMPLATE, [], []),
@@ -47,6 +57,12 @@ FAMILIES = {  # template, added tokens, special tokens
     "llama": ("{# ipython #}" + SHOW_ALL, [], ["<|python_tag|>"]),
     "mistral": ("{# [TOOL_CALLS] #}" + SHOW_ALL, [], ["[TOOL_CALLS]"]),
     "mistral-args": ("{# [TOOL_CALLS] [ARGS] #}" + SHOW_ALL, [], ["[TOOL_CALLS]", "[ARGS]"]),
+    "mistral-think": ("{# [THINK][/THINK] #}" + SHOW_ALL, [], ["[THINK]", "[/THINK]"]),
+    "granite": (GRANITE_HISTORY, [], ["<|tool_call|>", "<|start_of_role|>"]),
+    "glm": ("{# <tool_call> <arg_key> #}" + SHOW_ALL, GLM_TAGS, []),
+    "glm-one-line": ("{# <tool_call> </arg_key><arg_value> #}" + SHOW_ALL, GLM_TAGS, []),
+    "qwen-xml": ("{# <tool_call> <function= <parameter= #}" + SHOW_ALL, QWEN_TAGS[:2], []),
+    "harmony": (HARMONY_HISTORY, [], HARMONY_TAGS),
 }
 
 

@@ -8,7 +8,9 @@ import openai
 import pydantic
 import pytest
 
-from kvbaton.text.tools import LLAMA, MISTRAL, QWEN, ToolParser
+from kvbaton.text.conversation import Tool
+from kvbaton.text.tool_formats import GLM, GRANITE, LLAMA, MISTRAL, QWEN, QWEN_XML
+from kvbaton.text.tools import ToolParser
 from tests.server.harness import USER, calls_of
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 9}}, "required": ["city"]}
@@ -21,6 +23,7 @@ STRICT = [{"type": "function", "function": tool["function"] | {"strict": True}} 
 ARGUMENTS = '{"city": "}\\"é{"}'
 CALLS = [("weather", ARGUMENTS), ("clock", "{}")]
 WEATHER, CLOCK = (f'{{"name": "{name}", "arguments": {arguments}}}' for name, arguments in CALLS)
+A_IS_1 = ("clock", '{"a": 1}')
 TWO_CALLS = {
     "qwen": f"<tool_call>\n{WEATHER}\n</tool_call>\n<tool_call>\n{CLOCK}\n</tool_call>",
     "llama": f"{WEATHER}; {CLOCK}".replace("arguments", "parameters"),
@@ -28,6 +31,13 @@ TWO_CALLS = {
     "mistral-args": f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]clock[ARGS]{{}}",
     "mistral-call-id": f"[TOOL_CALLS]weather[CALL_ID]k3Tz81Qpa[ARGS]{ARGUMENTS}"
     "[TOOL_CALLS]clock[CALL_ID]000000001[ARGS]{}",
+    "granite": f"<|tool_call|>[{WEATHER}, {CLOCK}]",
+    "glm": '<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>}"é{</arg_value>\n</tool_call>\n'
+    "<tool_call>clock\n</tool_call>",
+    "glm-one-line": '<tool_call>weather<arg_key>city</arg_key><arg_value>}"é{</arg_value></tool_call>'
+    "<tool_call>clock</tool_call>",
+    "qwen-xml": '<tool_call>\n<function=weather>\n<parameter=city>\n}"é{\n</parameter>\n</function>\n</tool_call>\n'
+    "<tool_call>\n<function=clock>\n</function>\n</tool_call>",
 }
 TWO_CALLS["plain"] = TWO_CALLS["qwen"]
 
@@ -55,7 +65,7 @@ def test_calls_in_each_format(servers, family):
     assert "error" in served.post(messages=USER, tools=STRICT).json()  # the grammar forbade the script
 
 
-@pytest.mark.parametrize("family", ["plain", "llama", "mistral", "mistral-args", "mistral-call-id"])
+@pytest.mark.parametrize("family", sorted(TWO_CALLS.keys() - {"qwen"}))
 def test_a_named_tool_is_called_whatever_the_model_would_say(servers, family):
     served = servers(family)
     for seed in range(3):
@@ -76,13 +86,18 @@ def test_a_named_tool_is_called_whatever_the_model_would_say(servers, family):
         (LLAMA, '{"name": "Ada", "parameters": {}}', None, []),
         (LLAMA, '<|python_tag|>{"type": "function", "name": "clock", "parameters": {}}', "", [("clock", "{}")]),
         (MISTRAL, '[TOOL_CALLS] [{"name": "clock", "arguments": {}, "id": "abc123xyz"}]', "", [("clock", "{}")]),
+        (GRANITE, '<|tool_call|>[{"arguments": {"a": 1}, "name": "clock"}]', "", [("clock", '{"a": 1}')]),
+        (GLM, "<tool_call>clockwork\n</tool_call>", None, []),
+        (GLM, "So.<tool_call>clock <arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", "So.", [A_IS_1]),
+        (QWEN_XML, "<tool_call><function=clock><parameter=a>1</parameter></function></tool_call>", "", [A_IS_1]),
+        (QWEN_XML, "<tool_call>\n<function=other>\n</function>\n</tool_call>", None, []),
     ],
 )
 def test_untidy_calls_read_the_same_however_they_are_cut(form, said, content, calls):
     rng = random.Random(0)
     for _ in range(30):
         cuts = sorted(rng.choices(range(len(said)), k=rng.randrange(40)))
-        parser = ToolParser(form, {"clock"}, parallel=True)
+        parser = ToolParser(form, [Tool("clock", None, None)], parallel=True)
         read = [parser.feed(said[a:b], b is None) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         pieces = [piece for _, new in read for piece in new]
         assert "".join(text for text, _ in read) == (said if content is None else content)

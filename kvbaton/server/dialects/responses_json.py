@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from ...engine.errors import KvbatonError
-from ...text.reasoning import THINK_CLOSE
 from ..choice import Delta, FinishReason
 from ..json_body import Json
 from ..preprocessor import Preprocessor
@@ -50,7 +49,7 @@ class ResponsesRenderer(PartsRenderer):
         self.id = f"resp_{secrets.token_hex(12)}"
         self.streamed = body.stream
         self._keep = keep
-        self._think_close_id = preprocessor.vocabulary.added_ids.get(THINK_CLOSE)
+        self._reasoning_end_id = preprocessor.reasoning_end_id
         self._sequence_numbers = itertools.count()
         self._envelope: Json = {
             "id": new_response_id(self.id),
@@ -165,8 +164,8 @@ class ResponsesRenderer(PartsRenderer):
         """The tokens up to and including the tag that closes the reasoning."""
         if not answer.reasoning:
             return 0
-        if self._think_close_id in answer.token_ids:
-            return answer.token_ids.index(self._think_close_id) + 1
+        if self._reasoning_end_id in answer.token_ids:
+            return answer.token_ids.index(self._reasoning_end_id) + 1
         return len(answer.token_ids)
 
 
