@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from kvbaton.engine.config import Config
 from kvbaton.engine.kv.layout import KvLayout
-from kvbaton.engine.model.families.dense import dense_tensors
+from kvbaton.engine.model.families.table import tensor_table
 from kvbaton.engine.model.shard import Shard
 from kvbaton.engine.model.spec import AttentionSpec, Checkpoint, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 from kvbaton.engine.model.tensors import TensorSpec
@@ -47,7 +47,7 @@ def llama(vocab: int, hidden: int, mlp: int, heads: int, kv_heads: int, layers: 
     dim = hidden // heads
     frequencies = tuple(THETA ** (-index / dim) for index in range(0, dim, 2))
     specs = (LayerSpec(AttentionSpec(heads, kv_heads, dim, RopeSpec(frequencies)), MlpSpec(mlp)),) * layers
-    return ModelSpec(vocab, MAX_POSITIONS, hidden, specs, dense_tensors(vocab, hidden, specs), norm_eps=1e-5)
+    return ModelSpec(vocab, MAX_POSITIONS, hidden, specs, tensor_table(vocab, hidden, specs), norm_eps=1e-5)
 
 
 FULL = Scale(llama(128256, 4096, 14336, 32, 8, 32), prompts=(2048, 8192), context=1024, num_steps=128, side=8192)

@@ -58,7 +58,7 @@ def round_robin():
 
 def shrunk(machine: Machine, factor: int) -> Machine:
     """One token stands for `factor` tokens, and one step for as many steps. Blocks and the time taken stay the same."""
-    cost = StepCost(*(ms * factor**power for ms, power in zip(machine.cost, (1, 1, 1, 2, 2), strict=True)))
+    cost = StepCost(*(ms * factor**power for ms, power in zip(machine.cost[:5], (1, 1, 1, 2, 2), strict=True)))
     info = msgspec.structs.replace(machine.info, block_size=machine.info.block_size // factor)
     return replace(machine, info=info, cost=cost)
 

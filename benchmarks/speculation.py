@@ -48,7 +48,7 @@ class Side:
     def __init__(self, runner, probes, half):
         info = structs.replace(runner.info, num_blocks=runner.info.num_blocks // 2)
         self.runner = runner
-        self.worker = Worker(half, info, info.fingerprint, CostFit(probes))
+        self.worker = Worker(half, info, info.fingerprint, CostFit(probes, info.chosen_share))
         self.first_block = half * info.num_blocks
 
     def begin(self, number, request):

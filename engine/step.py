@@ -122,6 +122,8 @@ class RunnerInfo(Struct, frozen=True):
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
     num_layers: int = 1
     num_residual_blocks: int = 0  # that hold the residuals of one block's tokens; 0 if not even one token's fit a block
+    vocab_size: int = 1
+    chosen_share: float = 0.0  # of the experts, for one token; 0 without experts
 
     @property
     def shares_cores(self) -> bool:

@@ -44,7 +44,7 @@ def tiny_checkpoint(folder, family="llama", *, seed=0, **config_overrides) -> Pa
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": config.get("eos_token_id")}))
     save_file(random_weights(config, seed), folder / "model.safetensors", metadata={"format": "pt"})
-    _write_tokenizer(folder)
+    write_tokenizer(folder)
     return folder
 
 
@@ -87,7 +87,7 @@ def random_weights(config, seed=0):
     return weights
 
 
-def _write_tokenizer(folder):
+def write_tokenizer(folder):
     merges = [tuple(merge.split()) for merge in _MERGES]
     pieces = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     assert len(pieces) == VOCAB_SIZE

@@ -1,4 +1,14 @@
+from functools import cache
+
 import pytest
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives a family's tiny checkpoint, which is written once and must not be changed."""
+    from tests.families import saved_checkpoint
+
+    return cache(lambda family: saved_checkpoint(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ...engine.config import Slo
+from ...engine.scheduling.budget import busy_weights_ms
 from .health import TICK_S
 from .request_state import RequestState
 from .routing import RouteCosts
@@ -92,7 +93,7 @@ class LoadMeter:
         self._num_dispatched = 0
 
         # Streams alone may take the whole gap: the step limit only says where prompts stop being added to them.
-        spare_ms = max(slo.gap_ms, costs.step_limit_ms) - costs.step.base_ms
+        spare_ms = max(slo.gap_ms, costs.step_limit_ms) - busy_weights_ms(costs.step)
         streams = _running_streams(workers)
         filled = max(streams.rows_ms / spare_ms, streams.room)
         self.num_filled = min(filled, streams.number * _MOST_PER_REQUEST)
@@ -101,7 +102,7 @@ class LoadMeter:
         steps_per_ms = (num_output_tokens - self._num_output_tokens) / _TICK_MS / max(1, streams.number)
         self._num_output_tokens = num_output_tokens
         stream_work = steps_per_ms * streams.rows_ms
-        decode = max(filled, stream_work + steps_per_ms * filled * costs.step.base_ms)
+        decode = max(filled, stream_work + steps_per_ms * filled * busy_weights_ms(costs.step))
 
         seen = _Demand(num_prompts, prompt_work, streams.number, decode, stream_work)
         self._demand = self._demand.toward(seen, weight=min(1.0, _TICK_MS / slo.ttft_ms))
@@ -125,12 +126,12 @@ def _running_streams(workers: Collection[WorkerState]) -> _Streams:
 
 def _load_of(demand: _Demand, costs: RouteCosts, chunk_tokens: int) -> RoleLoad:
     """Adds the steps' base time. Prompts pay it once for a whole chunk, but far more often between streams' tokens."""
-    base_ms = costs.step.base_ms
-    prefill = demand.prompt_work * (1 + base_ms / costs.step.of_row(0, chunk_tokens))
+    prefill = demand.prompt_work * (1 + costs.step.weights_ms(chunk_tokens) / costs.step.of_row(0, chunk_tokens))
     prefill = min(prefill, demand.num_prompts * _MOST_PER_REQUEST)
     decode = min(demand.decode, demand.num_streams * _MOST_PER_REQUEST)
 
-    in_short_steps = (demand.prompt_work + demand.stream_work) / (1 - base_ms / costs.step_limit_ms)
+    useful_share = 1 - busy_weights_ms(costs.step) / costs.step_limit_ms
+    in_short_steps = (demand.prompt_work + demand.stream_work) / useful_share
     # Only a worker with a stream keeps its steps short, and each stream is on one worker.
     colocated = min(in_short_steps, prefill + demand.num_streams)
     colocated = max(colocated, prefill, decode)

@@ -13,6 +13,7 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
+from ...engine.scheduling.budget import busy_weights_ms
 from ...engine.scheduling.cost import StepCost
 from .neighbours import are_neighbours
 from .prefix_index import num_matching_in_each
@@ -96,7 +97,7 @@ def is_first_gap_at_risk(route: Route, costs: RouteCosts) -> bool:
     worker = route.decode_worker
     if worker.prefill_ms or worker.stats.num_waiting or worker.stats.in_long_step:
         return True
-    return 2 * (costs.step.base_ms + worker.decode_ms.total) > costs.step_limit_ms
+    return 2 * (busy_weights_ms(costs.step) + worker.decode_ms.total) > costs.step_limit_ms
 
 
 class RouteEstimator:
@@ -135,7 +136,7 @@ class RouteEstimator:
     def between_streams(self, workers: Sequence[WorkerState]) -> _Option:
         """On a decode worker, in the time that its streams leave of each step. With none left, the cost is infinite."""
         step_ms = self._costs.step_limit_ms
-        room_ms = step_ms - self._costs.step.base_ms
+        room_ms = step_ms - busy_weights_ms(self._costs.step)
         costs_ms = []
         for worker, own_ms in zip(workers, self._own_ms(workers), strict=True):
             spare_ms = room_ms - worker.decode_ms.total

@@ -66,7 +66,7 @@ class LeaderRank:
     def serve(self, worker_id: WorkerId, key_root: bytes, router: Address) -> None:
         """Work until `stop`, or until a follower is lost. The followers must be following, as this runs steps."""
         with self._claims, closing(self._leader):
-            fit = CostFit(probe(self._runner, self._max_positions, self._cores))
+            fit = CostFit(probe(self._runner, self._max_positions, self._cores), self.info.chosen_share)
             worker = Worker(worker_id, self._runner.info, key_root, fit, self._leader.contents)
             self._driver = WorkerDriver(worker, self._runner, links=self._leader, tiers=self._leader, cores=self._cores)
             self._leader.listen(on_loss=self.stop)

@@ -42,14 +42,16 @@ class DraftPolicy:
         if not self._info.max_draft_tokens:
             return {}
         cost = budget.cost
-        step_ms = cost.base_ms + sum(cost.of_row(sequence.num_computed, 1) for sequence in decoding)
+        weights_ms = cost.weights_ms(len(decoding))
+        more_weights_ms = cost.weights_ms(len(decoding) + 1) - weights_ms  # a draft token may choose further experts
+        step_ms = weights_ms + sum(cost.of_row(sequence.num_computed, 1) for sequence in decoding)
         token_ms = step_ms / len(decoding)
         num_rows_left = self._info.max_batch - len(decoding)
         num_drafts = {}
         for sequence in decoding:
             if sequence.request.sampling.needs_history or not budget.has_time:
                 continue
-            draft_ms = cost.of_row(sequence.num_computed, 1) + self._propose_ms
+            draft_ms = cost.of_row(sequence.num_computed, 1) + more_weights_ms + self._propose_ms
             num_wanted = min(self._num_worth_drafting(sequence, token_ms, draft_ms), num_rows_left)
             count = blocks.make_room(sequence, 1 + num_wanted) - 1
             for _ in range(count):

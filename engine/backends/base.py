@@ -14,12 +14,12 @@ No result may depend on what a slot held before the sequence wrote it: blocks ar
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..model.spec import AttentionSpec
+from ..model.spec import AttentionSpec, ExpertsSpec, GateSpec
 from .batch import Batch
 from .codec import Codec
 
@@ -32,11 +32,14 @@ Step = TypeVar("Step")
 class Weight:
     """A projection as it is read from a checkpoint. The backends that multiply with torch keep it so."""
 
-    data: Tensor  # [outputs, inputs]
+    data: Tensor  # [outputs, inputs]. That of experts has them along a further, first axis, as has its bias
     bias: Tensor | None = None  # [outputs]
 
     def to(self, device: str) -> "Weight":
         return Weight(self.data.to(device), None if self.bias is None else self.bias.to(device))
+
+    def of_expert(self, expert: int) -> "Weight":
+        return Weight(self.data[expert], None if self.bias is None else self.bias[expert])
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,15 @@ class QkNorms(NamedTuple):
     key: Norm
 
 
+@dataclass(frozen=True)
+class Experts(Generic[Matrix]):
+    spec: ExpertsSpec
+    router: Matrix
+    choice_bias: Tensor | None  # as `Backend.vector` returned it
+    gate_up: Matrix
+    down: Matrix
+
+
 class Backend(Protocol[Matrix, Value, Step]):
     @property
     def name(self) -> str:
@@ -64,13 +76,16 @@ class Backend(Protocol[Matrix, Value, Step]):
         """A name for the fingerprint. It must change with the layout inside a block, and with the arithmetic."""
 
     @property
+    def weight_dtype(self) -> torch.dtype: ...
+
+    @property
     def residual_dtype(self) -> torch.dtype:
         """The type in which the residual stream passes from layer to layer."""
 
-    # Loading. The tensors given are on the CPU, in the model's dtype.
+    # Loading. The tensors given are on the CPU, in the model's dtype. A vector may be in float32 instead.
 
     def vector(self, weight: Tensor) -> Tensor:
-        """Take in a norm's weight."""
+        """Take in a norm's weight, or the like."""
 
     def matrix(self, weight: Weight, gated: bool = False) -> Matrix:
         """Take in a projection. A gated one has the gate's rows, then those of the up projection."""
@@ -80,18 +95,26 @@ class Backend(Protocol[Matrix, Value, Step]):
 
     # The operations of a forward pass, called only from within `run`.
 
-    def embed(self, step: Step, table: Matrix) -> Value: ...
+    def embed(self, step: Step, table: Matrix, scale: float) -> Value: ...
 
     def resume(self, residuals: Tensor) -> Value:
         """Takes the place of `embed` in a batch that has `residuals`."""
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        """The result goes only to `linear` or `gated_linear`, so it may be fused into them."""
+        """The result goes only to `linear`, `gated_linear`, `mix_experts` or `add`, so it may be fused into them."""
 
     def linear(self, x: Value, matrix: Matrix) -> Value: ...
 
-    def gated_linear(self, x: Value, matrix: Matrix) -> Value:
-        """silu(gate(x)) * up(x)."""
+    def gated_linear(self, x: Value, matrix: Matrix, gate: GateSpec) -> Value: ...
+
+    def mix_experts(self, x: Value, experts: Experts[Matrix]) -> Value:
+        """Each token's weighted sum over the experts that it chooses. An expert that none chooses is not read."""
+
+    def sum_over_ranks(self, x: Value) -> Value:
+        """It may overwrite `x`."""
+
+    def add(self, residual: Value, x: Value, scale: float = 1.0) -> Value:
+        """`residual`, which it may overwrite, plus `scale` times `x`."""
 
     def add_linear(self, residual: Value, x: Value, matrix: Matrix) -> Value:
         """`residual`, which it may overwrite, plus the sum over all ranks of `linear(x, matrix)`."""
@@ -101,7 +124,7 @@ class Backend(Protocol[Matrix, Value, Step]):
     ) -> Value:
         """Normalize each query and key head if there are `norms`, rotate them, store KV, and return the queries."""
 
-    def attend(self, step: Step, layer: int, spec: AttentionSpec, queries: Value) -> Value:
+    def attend(self, step: Step, layer: int, spec: AttentionSpec, queries: Value, sink_logits: Tensor | None) -> Value:
         """Causal attention over each row's blocks. It reads only the blocks in the spec's window, and the sinks."""
 
     def keep_outputs(self, step: Step, residual: Value, x: Value) -> tuple[Value, Value]:

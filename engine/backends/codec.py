@@ -8,7 +8,7 @@ has a center of its own: most heads put much of their weight on its key, which i
 
 The kernels never undo these steps for a key. They divide the query by the gains and apply the Hadamard matrix, which
 keeps its product with the key. The center's share of a score is a second product, with the cosines and sines of the
-key's position: its row of the `rope_table`.
+key's position: its row of `Rotary.table`.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..kv.layout import CODE_BITS, KvLayout
-from ..model.spec import RopeSpec
+from .rotary import Rotary
 
 FP8_MAX = 448.0
 _TINY = 1e-30
@@ -35,12 +35,6 @@ class Clipping(NamedTuple):
 
 
 _CLIPPING_BY_BITS = {8: Clipping(1, 1.0), 4: Clipping(5, 0.92), 2: Clipping(5, 0.8)}
-
-
-def rope_table(rope: RopeSpec, positions: Tensor) -> Tensor:
-    """[positions, cosines then sines]."""
-    angles = positions[:, None] * torch.tensor(rope.frequencies, device=positions.device)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale
 
 
 @dataclass(frozen=True)
@@ -116,7 +110,7 @@ class Codec:
         centers = self.statistics[layer].transpose(0, 1)[positions.clamp(max=1)]
         low, high = centers.chunk(2, dim=-1)
         rope = self.layout.shard.layer_specs[layer].attention.rope
-        cos, sin = rope_table(rope, positions)[:, None].chunk(2, dim=-1)
+        cos, sin = Rotary(rope, positions.device).table(positions)[:, None].chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
     def _round(self, unit: Tensor) -> Tensor:

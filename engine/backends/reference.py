@@ -13,11 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..kv.layout import KvLayout
-from ..model.spec import AttentionSpec, RopeSpec
+from ..model.spec import SILU, AttentionSpec, GateSpec, RopeSpec
 from ..placement import RankGroup
-from .base import Norm, QkNorms, Weight
+from .base import Experts, Norm, QkNorms, Weight
 from .batch import Batch
 from .codec import Codec
+from .rotary import Rotary
+from .routing import route
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,11 @@ class ReferenceBackend:
     def __init__(self, layout: KvLayout, device: str, group: RankGroup | None) -> None:
         self.kv_format = f"reference 1 {device}"
         self._layout = layout
-        self.residual_dtype: torch.dtype = getattr(torch, layout.dtype)
+        self.weight_dtype: torch.dtype = getattr(torch, layout.dtype)
+        self.residual_dtype = self.weight_dtype
         self._device = device
         self._group = group
-        self._frequencies = {rope: torch.tensor(rope.frequencies, device=device) for rope in layout.shard.ropes}
+        self._rotaries = {rope: Rotary(rope, device) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
         self._kv = torch.empty(0)  # the pool as numbers, or as packed codes
         self._scales = torch.empty(0)
@@ -78,27 +81,46 @@ class ReferenceBackend:
         else:
             self._kv, self._scales = codec.views(pool)
 
-    def embed(self, step: _Step, table: Weight) -> Tensor:
-        return functional.embedding(step.token_ids, table.data)
+    def embed(self, step: _Step, table: Weight, scale: float) -> Tensor:
+        return functional.embedding(step.token_ids, table.data) * scale
 
     def resume(self, residuals: Tensor) -> Tensor:
         return residuals
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return functional.rms_norm(x.float(), norm.weight.shape, eps=norm.eps).to(x.dtype) * norm.weight
+        normalized = functional.rms_norm(x.float(), norm.weight.shape, eps=norm.eps)
+        return (normalized.to(norm.weight.dtype) * norm.weight).to(x.dtype)
 
     def linear(self, x: Tensor, matrix: Weight) -> Tensor:
         return functional.linear(x, matrix.data, matrix.bias)
 
-    def gated_linear(self, x: Tensor, matrix: Weight) -> Tensor:
-        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def gated_linear(self, x: Tensor, matrix: Weight, gate: GateSpec) -> Tensor:
+        gates, ups = self.linear(x, matrix).chunk(2, dim=-1)
+        if gate == SILU:
+            return functional.silu(gates) * ups
+        gates = gates.float().clamp(max=gate.limit)
+        ups = ups.float().clamp(-gate.limit, gate.limit) + gate.up_offset
+        return (gates * torch.sigmoid(gate.slope * gates + gate.cubic * gates**3) * ups).to(x.dtype)
+
+    def mix_experts(self, x: Tensor, experts: Experts[Weight]) -> Tensor:
+        choices = route(x, experts)
+        mixed = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(choices.experts.flatten().tolist())):
+            tokens, places = torch.where(choices.experts == expert)
+            gated = self.gated_linear(x[tokens], experts.gate_up.of_expert(expert), experts.spec.mlp.gate)
+            mixed[tokens] += self.linear(gated, experts.down.of_expert(expert)) * choices.weights[tokens, places, None]
+        return mixed.to(x.dtype)
+
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        if self._group is not None:
+            self._group.all_reduce(x)
+        return x
+
+    def add(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> Tensor:
+        return residual.add(x, alpha=scale)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Weight) -> Tensor:
-        update = self.linear(x, matrix)
-        if self._group is not None:
-            self._group.all_reduce(update)
-        return residual + update
+        return self.add(residual, self.sum_over_ranks(self.linear(x, matrix)))
 
     def rotate_and_append(
         self, step: _Step, layer: int, spec: AttentionSpec, qkv: Tensor, norms: QkNorms | None
@@ -117,8 +139,11 @@ class ReferenceBackend:
         self._kv[step.blocks, layer, :, step.slots] = kv
         return rotation.apply(queries)
 
-    def attend(self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor) -> Tensor:
-        return torch.cat([self._attend_row(row, layer, spec, queries[row.tokens]) for row in step.rows]).flatten(1)
+    def attend(
+        self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor, sink_logits: Tensor | None
+    ) -> Tensor:
+        attended = [self._attend_row(row, layer, spec, queries[row.tokens], sink_logits) for row in step.rows]
+        return torch.cat(attended).flatten(1)
 
     def keep_outputs(self, step: _Step, residual: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         return residual[step.outputs], x[step.outputs]
@@ -155,9 +180,8 @@ class ReferenceBackend:
             rows.append(_Row(slice(first, end), start, table[context // block_size], context % block_size))
         blocks = torch.cat([row.blocks[row.start :] for row in rows])
         rotations = {}
-        for rope, frequencies in self._frequencies.items():
-            angles = positions[:, None, None] * frequencies
-            rotations[rope] = _Rotation(angles.cos() * rope.scale, angles.sin() * rope.scale)
+        for rope, rotary in self._rotaries.items():
+            rotations[rope] = _Rotation(*rotary.table(positions)[:, None].chunk(2, dim=-1))
         return _Step(token_ids, positions, outputs, rows, blocks, positions % block_size, rotations)
 
     def _read(self, layer: int, positions: Tensor, blocks: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
@@ -168,7 +192,9 @@ class ReferenceBackend:
         decoded = self._codec.decode(layer, positions, self._codec.unpack(kv), self._scales[blocks, layer, :, slots])
         return tuple(part.to(self.residual_dtype) for part in decoded)
 
-    def _attend_row(self, row: _Row, layer: int, spec: AttentionSpec, queries: Tensor) -> Tensor:
+    def _attend_row(
+        self, row: _Row, layer: int, spec: AttentionSpec, queries: Tensor, sink_logits: Tensor | None
+    ) -> Tensor:
         end = row.start + len(queries)
         window = min(spec.window or end, end)
         num_sinks = min(spec.sink_tokens, end)
@@ -177,11 +203,18 @@ class ReferenceBackend:
         seen = torch.cat([positions[: min(num_sinks, window_start)], positions[window_start:]])
         keys, values = self._read(layer, seen, row.blocks[seen], row.slots[seen])
         distance = positions[row.start :, None] - seen
+        mask = (distance >= 0) & ((distance < window) | (seen < num_sinks))
+        if sink_logits is not None:  # one more key and value of zeros, whose whole score comes from the mask
+            keys, values = (functional.pad(part, (0, 0, 0, 0, 0, 1)) for part in (keys, values))
+            of_keys = torch.where(mask, 0.0, -torch.inf).expand(spec.num_heads, -1, -1)
+            of_sinks = sink_logits[:, None, None].expand(-1, len(queries), 1)
+            mask = torch.cat([of_keys, of_sinks], dim=-1).to(queries.dtype)
         attended = functional.scaled_dot_product_attention(
             queries.transpose(0, 1)[None],
             keys.transpose(0, 1)[None],
             values.transpose(0, 1)[None],
-            attn_mask=(distance >= 0) & ((distance < window) | (seen < num_sinks)),
+            attn_mask=mask,
+            scale=spec.score_scale,
             enable_gqa=True,
         )
         return attended[0].transpose(0, 1)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from ..errors import StartError
 from .families.registry import FAMILIES, Family
-from .families.settings import UnsupportedError
+from .families.unsupported import UnsupportedError
 from .files import ModelFiles
 from .spec import Checkpoint, ModelSpec
 
@@ -29,7 +29,9 @@ def open_checkpoint(model: str, revision: str | None = None) -> tuple[Checkpoint
     tokenizer = _load_tokenizer(files, config)
     generation_path = files.find("generation_config.json")
     generation = _read_json(generation_path) if generation_path else {}
-    eos_ids = _id_set(config.eos_token_id) | _id_set(generation.get("eos_token_id")) | _id_set(tokenizer.eos_token_id)
+    eos_ids = _id_set(generation.get("eos_token_id"))
+    for source in (config, config.get_text_config(), tokenizer):
+        eos_ids |= _id_set(getattr(source, "eos_token_id", None))
     checkpoint = Checkpoint(
         name=model,
         revision=files.revision,

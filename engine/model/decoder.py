@@ -1,7 +1,7 @@
 """The one decoder that every family runs on: embed, run the shard's layers, and take logits. It names no family.
 
-Under tensor parallelism each half of a layer ends in `add_linear`, which sums over the ranks. Every rank embeds, but
-only rank 0 has the output head, so no collective depends on what is sampled.
+Under tensor parallelism each half of a layer ends in a sum over the ranks. Every rank embeds, but only rank 0 has the
+output head, so no collective depends on what is sampled.
 """
 
 from dataclasses import dataclass
@@ -47,6 +47,9 @@ class Decoder(Generic[Matrix, Value, Step]):
         self.backend = backend
         self.num_layers = len(shard.layers)
         self.width = shard.model.hidden_size
+        self._model = shard.model
+        # Models are trained with this factor rounded to the weights' type.
+        self._embedding_scale = torch.tensor(shard.model.embedding_scale, dtype=backend.weight_dtype).item()
         self._embedding, self._head = _load_embedding_and_head(shard, reader, backend)
         self._layers = _load_layers(shard, reader, backend)
         self._final_norm = Loader(shard.model.tensors.outer, shard, reader, backend).norm("norm")
@@ -66,7 +69,7 @@ class Decoder(Generic[Matrix, Value, Step]):
         return self._run_layers(step, hidden, self._layers[layers.start : layers.stop])
 
     def embed(self, step: Step) -> Value:
-        return self.backend.embed(step, self._embedding)
+        return self.backend.embed(step, self._embedding, self._embedding_scale)
 
     def _run_layers(self, step: Step, hidden: Value, layers: list[_Layer[Matrix]]) -> Value:
         # Once the last layer has written its KV, the tokens that are not outputs have no further use.
@@ -77,7 +80,12 @@ class Decoder(Generic[Matrix, Value, Step]):
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self._head is not None, "only rank 0 has the output head"
-        return self.backend.logits(hidden, self._final_norm, self._head)
+        logits = self.backend.logits(hidden, self._final_norm, self._head)
+        if self._model.logit_scale != 1:
+            logits.mul_(self._model.logit_scale)
+        if self._model.logit_cap is not None:
+            logits.div_(self._model.logit_cap).tanh_().mul_(self._model.logit_cap)
+        return logits
 
     def observe(self, batch: Batch) -> list[Projections]:
         """Run a batch for calibration. Its forward pass differs from `run`'s, so it needs an `attach` of its own."""
@@ -102,7 +110,7 @@ def _load_layers(shard: Shard, reader: WeightReader, backend: Backend[Matrix, Va
     for kv_layer, spec in enumerate(shard.layer_specs):
         tensors = shard.model.tensors.layers[shard.layers[kv_layer]]
         loader = Loader(tensors, shard, reader, backend)
-        layers.append(_Layer(load_attention(spec.attention, kv_layer, loader), load_mlp(loader)))
+        layers.append(_Layer(load_attention(spec, kv_layer, loader), load_mlp(spec, loader)))
     return layers
 
 

@@ -1,4 +1,4 @@
-"""What one rank holds of a model: a range of its layers and, in each of them, a share of the heads and of the MLP.
+"""What one rank holds of a model: a range of its layers and, in each of them, a share of the heads and of every MLP.
 
 KV heads are replicated when ranks outnumber them. Importing this does not load torch.
 """
@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Self
 
 from ..errors import StartError
-from .spec import LayerSpec, ModelSpec, RopeSpec
+from .spec import LayerSpec, MlpSpec, ModelSpec, RopeSpec
 from .tensors import split_among_ranks
 
 
@@ -46,10 +46,15 @@ class Shard:
     def _split(self, layer: LayerSpec) -> LayerSpec:
         num_heads = len(self._share(layer.attention.num_heads))
         num_kv_heads = len(self._share(layer.attention.num_kv_heads))
-        return LayerSpec(
+        return replace(
+            layer,
             attention=replace(layer.attention, num_heads=num_heads, num_kv_heads=num_kv_heads),
-            mlp=replace(layer.mlp, width=len(self._share(layer.mlp.width))),
+            mlp=layer.mlp and self._split_mlp(layer.mlp),
+            experts=layer.experts and replace(layer.experts, mlp=self._split_mlp(layer.experts.mlp)),
         )
+
+    def _split_mlp(self, mlp: MlpSpec) -> MlpSpec:
+        return replace(mlp, width=len(self._share(mlp.width)))
 
     def _share(self, count: int) -> range:
         return split_among_ranks(count, self.rank, self.num_ranks)
@@ -58,7 +63,8 @@ class Shard:
 def _splits_evenly(layer: LayerSpec, num_ranks: int) -> bool:
     num_kv_heads = layer.attention.num_kv_heads
     kv_splits = num_kv_heads % num_ranks == 0 or num_ranks % num_kv_heads == 0
-    return kv_splits and layer.attention.num_heads % num_ranks == 0 and layer.mlp.width % num_ranks == 0
+    mlps_split = all(mlp.width % num_ranks == 0 for mlp in layer.mlps)
+    return kv_splits and mlps_split and layer.attention.num_heads % num_ranks == 0
 
 
 def _uneven_split(model: ModelSpec, layer: LayerSpec, num_ranks: int) -> StartError:
@@ -67,7 +73,8 @@ def _uneven_split(model: ModelSpec, layer: LayerSpec, num_ranks: int) -> StartEr
     for count in range(1, attention.num_heads + 1):
         if all(_splits_evenly(each, count) for each in model.layers):
             valid.append(str(count))
+    widths = " and ".join(dict.fromkeys(str(mlp.width) for mlp in layer.mlps))
     return StartError(
         f"tensor_parallel is {num_ranks}, which cannot evenly split this model's {attention.num_heads} heads, "
-        f"{attention.num_kv_heads} KV heads and MLP of {layer.mlp.width}: use one of {', '.join(valid)}"
+        f"{attention.num_kv_heads} KV heads and MLP of {widths}: use one of {', '.join(valid)}"
     )

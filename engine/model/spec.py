@@ -4,6 +4,7 @@ A model is a list of layer specs, which say what each layer computes, and a tabl
 Stored KV is named by runtime/fingerprint.py, not by these fields, so a new field that changes KV must be added there.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -16,7 +17,28 @@ class RopeSpec:
 
     # Radians per position, for each of head_dim / 2 pairs. They are not hashed, as every layer looks its rope up.
     frequencies: tuple[float, ...] = field(repr=False, hash=False)
-    scale: float = 1.0  # multiplies both cosine and sine
+    scale: float = 1.0  # multiplies both cosine and sine, of the pairs that turn
+    # A partial rope turns only a head's first dims, which are paired among themselves. Its other frequencies are 0.
+    num_partial_dims: int | None = None
+    short: "ShortRope | None" = field(default=None, hash=False)
+
+    @property
+    def pair_scales(self) -> tuple[float, ...]:
+        return tuple(self.scale if frequency else 1.0 for frequency in self.frequencies)
+
+    def limited(self, max_length: int) -> "RopeSpec":
+        """The one rope for all sequences up to that length."""
+        if self.short is not None and max_length <= self.short.max_length:
+            return self.short.rope
+        return replace(self, short=None)
+
+
+@dataclass(frozen=True)
+class ShortRope:
+    """LongRoPE's other set of frequencies. A sequence cannot change sets as it grows, or its keys would be stale."""
+
+    max_length: int
+    rope: RopeSpec
 
 
 @dataclass(frozen=True)
@@ -30,19 +52,66 @@ class AttentionSpec:
     window: int | None = None  # how many positions a token sees, its own included; None is all
     sink_tokens: int = 0  # how many first positions every token sees beside its window
     qk_norm: bool = False  # each head of the queries and keys is normalized before it is rotated
+    score_scale: float | None = None  # None is the usual one: a score is divided by the root of head_dim
+    sink_logits: bool = False  # each query head has a learnt score, which joins its softmax but has no value
+
+    @property
+    def score_divisor(self) -> float:
+        return math.sqrt(self.head_dim) if self.score_scale is None else 1 / self.score_scale
+
+
+@dataclass(frozen=True)
+class GateSpec:
+    """gate * sigmoid(slope * gate + cubic * gate**3) * (up + up_offset), once both are clamped."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf  # the gate is at most this, and the up projection within this of zero
+    up_offset: float = 0.0
+
+
+SILU = GateSpec()
+GELU_TANH = GateSpec(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
 
 @dataclass(frozen=True)
 class MlpSpec:
-    """down(silu(gate(x)) * up(x))."""
+    """down(gated(gate(x), up(x)))."""
 
     width: int
+    gate: GateSpec = SILU
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """MLPs of which a router chooses a few for each token. Their results are summed, weighed by their scores."""
+
+    mlp: MlpSpec  # each expert
+    num_experts: int
+    num_chosen: int
+    normalizes: bool = True  # the chosen experts' scores are made to add up to 1
+    scale: float = 1.0  # and are then multiplied by this
+    sigmoid: bool = False  # in place of softmax. A bias for each expert then counts in the choice, not in the weights
+    num_groups: int = 1  # of neighbouring experts. A group is judged by the sum of its best two
+    num_chosen_groups: int = 1
 
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """Two branches that add to the residual: attention, and then an MLP, experts, or the sum of both."""
+
     attention: AttentionSpec
-    mlp: MlpSpec
+    mlp: MlpSpec | None
+    experts: ExpertsSpec | None = None
+    output_norms: bool = False  # a branch's result is normalized too, not only its input
+    branch_scale: float = 1.0  # multiplies each branch's result
+
+    @property
+    def mlps(self) -> tuple[MlpSpec, ...]:
+        """Those that one token goes through."""
+        dense = () if self.mlp is None else (self.mlp,)
+        chosen = () if self.experts is None else (self.experts.mlp,) * self.experts.num_chosen
+        return dense + chosen
 
     def with_window(self, window: int | None, sink_tokens: int = 0) -> Self:
         return replace(self, attention=replace(self.attention, window=window, sink_tokens=sink_tokens))
@@ -60,6 +129,10 @@ class ModelSpec:
     norm_eps: float
     tied_head: bool = False
     dtype: str = "bfloat16"  # as the checkpoint declares it
+    norm_offset: float = 0.0  # is added to every norm's weight
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # a logit x then becomes cap * tanh(x / cap)
 
     @property
     def window(self) -> int | None:
@@ -73,6 +146,12 @@ class ModelSpec:
     def sink_tokens(self) -> int:
         return max(layer.attention.sink_tokens for layer in self.layers)
 
+    @property
+    def chosen_share(self) -> float:
+        """What share of a layer's experts one token chooses, or 0 without experts."""
+        shares = [layer.experts.num_chosen / layer.experts.num_experts for layer in self.layers if layer.experts]
+        return max(shares, default=0.0)
+
     def narrowed(self, window: int | None, sink_tokens: int) -> Self:
         """The model as `kv.window` and `kv.sink_tokens` make it. A layer keeps its own window if that is narrower."""
         if window is None:
@@ -81,6 +160,14 @@ class ModelSpec:
         for layer in self.layers:
             own_window = layer.attention.window or window
             layers.append(layer.with_window(min(own_window, window), sink_tokens))
+        return replace(self, layers=tuple(layers))
+
+    def limited(self, max_model_len: int | None) -> Self:
+        """The model with the ropes that suit `max_model_len`."""
+        layers = []
+        for layer in self.layers:
+            rope = layer.attention.rope.limited(max_model_len or self.max_positions)
+            layers.append(replace(layer, attention=replace(layer.attention, rope=rope)))
         return replace(self, layers=tuple(layers))
 
 

@@ -38,24 +38,27 @@ class WeightReader:
         self._num_ranks = num_ranks
         self._folder = fetch_weights(checkpoint)
         self._file_of_tensor = self._list_tensors()
+        table = checkpoint.spec.tensors
+        self._stored_names = {table.own_name(name): name for name in self._file_of_tensor}
+        if unread := table.unread(self._file_of_tensor):
+            others = f" and {len(unread) - 1} more tensors" if len(unread) > 1 else ""
+            raise StartError(
+                f"the weights of {checkpoint.name} have {min(unread)}{others}, for which a {checkpoint.family} model "
+                "with this config.json has no use, so kvbaton cannot be sure to run it right"
+            )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of_tensor
+        return name in self._stored_names
 
-    def read(self, tensor: TensorSpec) -> Tensor:
-        """This rank's slice of a tensor, in memory of its own."""
-        name = tensor.name
-        if name not in self:
-            raise StartError(f"the weights of {self._checkpoint.name} lack {name}")
-        # The file is mapped anew for each tensor, so that the pages already read do not stay resident.
-        with self._open(self._file_of_tensor[name]) as file:
-            stored = file.get_tensor(name)
-            if stored.shape != tensor.shape:
-                raise StartError(f"{name} has the shape {tuple(stored.shape)}, but config.json implies {tensor.shape}")
-            if not stored.is_floating_point() or stored.itemsize < 2:
-                raise StartError(f"{name} is {stored.dtype}, and kvbaton does not implement quantized weights")
-            part: Tensor = stored[tensor.slices(self._rank, self._num_ranks)]
-            return part.to(self._dtype, copy=True, memory_format=torch.contiguous_format)
+    def read(self, tensor: TensorSpec, dtype: torch.dtype | None = None) -> Tensor:
+        """This rank's slice of a tensor, in memory of its own. That of experts has them along a new first axis."""
+        slices = tensor.slices(self._rank, self._num_ranks)
+        shape = [part.stop - part.start for part in slices]
+        parts = torch.empty(tensor.num_experts or 1, *shape, dtype=dtype or self._dtype)
+        for expert, part in enumerate(parts):
+            with self._mapped(tensor, expert) as whole:
+                part.copy_(whole[slices])
+        return parts[0] if tensor.num_experts is None else parts
 
     def identity(self) -> str:
         """A name that changes whenever the weights do. A hub commit already names their content."""
@@ -63,6 +66,22 @@ class WeightReader:
             return self._checkpoint.revision
         with ThreadPoolExecutor() as hashers:
             return " ".join(hashers.map(self._digest, self._checkpoint.weight_files))
+
+    @contextmanager
+    def _mapped(self, tensor: TensorSpec, expert: int) -> Iterator[Tensor]:
+        """The file is mapped anew for each tensor, so that the pages already read do not stay resident."""
+        if tensor.name_of(expert) not in self:
+            raise StartError(f"the weights of {self._checkpoint.name} lack {tensor.name_of(expert)}")
+        name = self._stored_names[tensor.name_of(expert)]
+        with self._open(self._file_of_tensor[name]) as file:
+            stored = file.get_tensor(name)
+            if stored.shape != tensor.stored_shape:
+                raise StartError(
+                    f"{name} has the shape {tuple(stored.shape)}, but config.json implies {tensor.stored_shape}"
+                )
+            if not stored.is_floating_point() or stored.itemsize < 2:
+                raise StartError(f"{name} is {stored.dtype}, and kvbaton does not implement quantized weights")
+            yield _find_within(stored, tensor, expert)
 
     def _list_tensors(self) -> dict[str, str]:
         if _has_index(self._checkpoint):
@@ -81,6 +100,17 @@ class WeightReader:
                 yield file
         except (SafetensorError, OSError) as error:
             raise StartError(f"{self._folder / file_name} cannot be read: {error}") from error
+
+
+def _find_within(stored: Tensor, tensor: TensorSpec, expert: int) -> Tensor:
+    if tensor.is_stacked:
+        stored = stored[expert]
+    if tensor.transposed:
+        stored = stored.T
+    if tensor.rows is not None:
+        first, length, period = tensor.rows
+        stored = torch.unflatten(stored, 0, (-1, period))[:, first : first + length].flatten(0, 1)
+    return stored
 
 
 def _has_index(checkpoint: Checkpoint) -> bool:

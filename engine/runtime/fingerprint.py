@@ -11,6 +11,7 @@ import json
 from ..backends.codec import Codec
 from ..kv.layout import KvLayout
 from ..model.shard import Shard
+from ..model.spec import SILU, ExpertsSpec, GateSpec, LayerSpec, ModelSpec
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -48,7 +49,7 @@ def _layer_entry(shard: Shard, layer: int) -> dict[str, object]:
         "vocab_size": model.vocab_size,
         "max_positions": model.max_positions,
         "hidden_size": model.hidden_size,
-        "intermediate_size": spec.mlp.width,
+        "intermediate_size": spec.mlp.width if spec.mlp else None,
         "num_heads": spec.attention.num_heads,
         "num_kv_heads": spec.attention.num_kv_heads,
         "head_dim": spec.attention.head_dim,
@@ -61,4 +62,37 @@ def _layer_entry(shard: Shard, layer: int) -> dict[str, object]:
         "tied_head": model.tied_head,
         "dtype": model.dtype,
         "sink_tokens": spec.attention.sink_tokens,
+    } | _optional_entries(model, spec)
+
+
+def _optional_entries(model: ModelSpec, spec: LayerSpec) -> dict[str, object]:
+    """Each setting has its value here, and then the value that leaves it out."""
+    settings: dict[str, tuple[object, object]] = {
+        "embedding_scale": (model.embedding_scale, 1),
+        "norm_offset": (model.norm_offset, 0),
+        "num_partial_dims": (spec.attention.rope.num_partial_dims, None),
+        "score_scale": (spec.attention.score_scale, None),
+        "sink_logits": (spec.attention.sink_logits, False),
+        "gates": ([_gate_entry(mlp.gate) for mlp in spec.mlps if mlp.gate != SILU], []),
+        "experts": (spec.experts and _experts_entry(spec.experts), None),
+        "output_norms": (spec.output_norms, False),
+        "branch_scale": (spec.branch_scale, 1),
+    }
+    return {name: value for name, (value, unused) in settings.items() if value != unused}
+
+
+def _gate_entry(gate: GateSpec) -> dict[str, object]:
+    return {"slope": gate.slope, "cubic": gate.cubic, "limit": gate.limit, "up_offset": gate.up_offset}
+
+
+def _experts_entry(spec: ExpertsSpec) -> dict[str, object]:
+    return {
+        "width": spec.mlp.width,
+        "num_experts": spec.num_experts,
+        "num_chosen": spec.num_chosen,
+        "normalizes": spec.normalizes,
+        "scale": spec.scale,
+        "sigmoid": spec.sigmoid,
+        "num_groups": spec.num_groups,
+        "num_chosen_groups": spec.num_chosen_groups,
     }

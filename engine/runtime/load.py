@@ -75,7 +75,7 @@ def _plan_shard(checkpoint: Checkpoint, config: Config, placement: Placement) ->
             f"max_model_len is {config.max_model_len}, but {checkpoint.name} has only "
             f"{checkpoint.spec.max_positions} positions"
         )
-    spec = checkpoint.spec.narrowed(config.kv.window, config.kv.sink_tokens)
+    spec = checkpoint.spec.narrowed(config.kv.window, config.kv.sink_tokens).limited(config.max_model_len)
     if placement.group is None:
         return Shard.of(spec)
     return Shard.of(spec, placement.group.rank, placement.group.size)
@@ -168,6 +168,8 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
         sink_tokens=shard.model.sink_tokens,
         num_shared_cores=selection.num_shared_cores,
         notices=selection.notices,
+        vocab_size=shard.model.vocab_size,
+        chosen_share=shard.model.chosen_share,
     )
     selection.backend.attach(pool, model.codec)
     return ModelRunner(model.decoder, model.sampler, pool, info, on_gpu=placement.device == "cuda")

@@ -10,6 +10,8 @@ from ..kv.keys import num_blocks_for
 from ..request import Sampling
 from ..step import BlockId, Row, Runner, SampleRequest, SequenceId, StepPlan
 
+_ID_STRIDE = 997
+
 
 def probe(runner: Runner, max_positions: int, cores: Cores) -> Iterator[tuple[StepPlan, float]]:
     """Time a few steps of different shapes on the empty pool. This also warms the runner up."""
@@ -22,8 +24,12 @@ def probe(runner: Runner, max_positions: int, cores: Cores) -> Iterator[tuple[St
     blocks = tuple(map(BlockId, range(num_blocks)))
 
     def plan_of(num_rows: int, start: int, num_tokens: int) -> StepPlan:
-        row = Row(SequenceId(-1), start, (0,) * num_tokens, blocks, SampleRequest(Sampling(), 0))
-        return StepPlan((row,) * num_rows)
+        rows = []
+        for first in range(num_rows):
+            # The tokens differ, or they would all choose the same experts.
+            token_ids = tuple((first + offset) * _ID_STRIDE % info.vocab_size for offset in range(num_tokens))
+            rows.append(Row(SequenceId(-1), start, token_ids, blocks, SampleRequest(Sampling(), 0)))
+        return StepPlan(tuple(rows))
 
     plans = [
         plan_of(num_rows=1, start=0, num_tokens=1),

@@ -15,10 +15,16 @@ _MIN_CHUNK_TOKENS = 16
 _MIN_HALF_STEP_TOKENS = 4  # on a slow CPU, 16 tokens alone outlast half a step
 
 
+def busy_weights_ms(cost: StepCost) -> float:
+    """What the smallest step with a chunk in it spends on the weights. It is always well under `step_limit_ms`."""
+    return cost.weights_ms(_MIN_CHUNK_TOKENS)
+
+
 def step_limit_ms(cost: StepCost, slo: Slo, has_streams: bool) -> float:
     limit_ms = slo.gap_ms * _GAP_SHARE if has_streams else slo.ttft_ms * _TTFT_SHARE
-    if cost.base_ms > limit_ms * 0.75:  # out of this hardware's reach: tiny steps would only waste it
-        return cost.base_ms * 4
+    weights_ms = busy_weights_ms(cost)
+    if weights_ms > limit_ms * 0.75:  # out of this hardware's reach: tiny steps would only waste it
+        return weights_ms * 4
     return limit_ms
 
 
@@ -35,15 +41,17 @@ class Budget:
             limit_ms /= 2
             self._min_tokens = _MIN_HALF_STEP_TOKENS
         self.cost = cost
-        self._left_ms = limit_ms - cost.base_ms
+        self._num_tokens = 0
+        self._left_ms = limit_ms  # for further rows, and for reading the weights
         self._left_tokens = chunk_tokens
 
     @property
     def has_time(self) -> bool:
-        return self._left_ms > 0
+        return self._left_ms > self.cost.weights_ms(self._num_tokens)
 
     def take_token(self, start: int) -> None:
         self._left_ms -= self.cost.of_row(start, 1)
+        self._num_tokens += 1
 
     def has_room_for_chunk(self, start: int) -> bool:
         return self.chunk_size(start, 1) > 0
@@ -51,10 +59,15 @@ class Budget:
     def chunk_size(self, start: int, num_wanted: int) -> int:
         """How many tokens from `start` on still fit. A step's first chunk always gets some, so prefill never stops."""
         most = min(num_wanted, self._left_tokens)
-        fitting = bisect_right(range(1, most + 1), self._left_ms, key=lambda count: self.cost.of_row(start, count))
+
+        def needed_ms(count: int) -> float:
+            return self.cost.of_row(start, count) + self.cost.weights_ms(self._num_tokens + count)
+
+        fitting = bisect_right(range(1, most + 1), self._left_ms, key=needed_ms)
         return max(fitting, min(most, self._min_tokens))
 
     def take_chunk(self, start: int, num_tokens: int) -> None:
         self._left_ms -= self.cost.of_row(start, num_tokens)
+        self._num_tokens += num_tokens
         self._left_tokens -= num_tokens
         self._min_tokens = 0

@@ -1,4 +1,4 @@
-"""How long a step takes: a linear model, fitted to the steps that a worker has run."""
+"""How long a step takes: a model that is linear in its costs, fitted to the steps that a worker has run."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,11 +9,17 @@ from ..step import StepPlan
 
 
 class StepCost(NamedTuple):
-    base_ms: float  # reading the weights
+    base_ms: float  # reading all the weights
     row_ms: float  # the output head and sampling
     token_ms: float  # the matrix products
     key_ms: float  # reading one token of a row's context
     pair_ms: float  # attention from one token to another
+    experts_ms: float = 0.0  # the part of `base_ms` that is for experts
+    chosen_share: float = 0.0  # of the experts, for one token
+
+    def weights_ms(self, num_tokens: int) -> float:
+        """Reading what a step of that many tokens needs: `base_ms`, less the experts that none of them chooses."""
+        return self.base_ms - self.experts_ms * unread_share(self.chosen_share, num_tokens)
 
     def of_row(self, start: int, num_tokens: int) -> float:
         """What a row adds to a step."""
@@ -22,15 +28,20 @@ class StepCost(NamedTuple):
 
     def scaled(self, factor: float) -> "StepCost":
         """The cost of steps that run only a share of the layers, or on a share of the cores."""
-        return StepCost(*(term_ms * factor for term_ms in self))
+        return StepCost(*(term * factor for term in self))._replace(chosen_share=self.chosen_share)
 
     @classmethod
     def mean(cls, costs: Iterable["StepCost"]) -> "StepCost":
         return cls(*(sum(column) / len(column) for column in zip(*costs, strict=True)))
 
 
+def unread_share(chosen_share: float, num_tokens: float) -> float:
+    """Of the experts, if tokens choose independently and evenly."""
+    return float((1 - chosen_share) ** num_tokens)
+
+
 class _StepShape(NamedTuple):
-    """What each term of `StepCost` is multiplied by."""
+    """What the first terms of `StepCost` are multiplied by."""
 
     one: float
     num_rows: float
@@ -68,7 +79,10 @@ class CostFit:
 
     _NEWEST_SHARE = 0.2
 
-    def __init__(self, probes: Iterable[tuple[StepPlan, float]]) -> None:
+    def __init__(self, probes: Iterable[tuple[StepPlan, float]], chosen_share: float = 0.0) -> None:
+        """A model with experts has a `chosen_share`, and its fit a further term."""
+        self._chosen_share = chosen_share
+        self._terms_ms = [0.0] * (len(_StepShape._fields) + bool(chosen_share))
         # For each kind, its mean normal equations: row after row, each followed by its right-hand side.
         self._kinds: dict[_StepKind, list[float]] = {}
         counts: Counter[_StepKind] = Counter()
@@ -76,23 +90,25 @@ class CostFit:
             shape = _shape_of(plan)
             counts[_kind_of(shape)] += 1
             self._blend(shape, elapsed_ms, share=1 / counts[_kind_of(shape)])
-        self.cost = StepCost(*[0.0] * len(StepCost._fields))
-        self._descend(num_sweeps=500)
+        self.cost = self._descend(num_sweeps=500)
 
     def observe(self, plan: StepPlan, elapsed_ms: float) -> None:
         self._blend(_shape_of(plan), elapsed_ms / plan.layer_share, self._NEWEST_SHARE)
-        self._descend(num_sweeps=2)
+        self.cost = self._descend(num_sweeps=2)
 
     def _blend(self, shape: _StepShape, elapsed_ms: float, share: float) -> None:
         """Move the equations of the step's kind that share of the way to the step's own."""
         kind = _kind_of(shape)
-        scaled = [amount / max(elapsed_ms, 1e-3) for amount in shape]
+        amounts = list(shape)
+        if self._chosen_share:
+            amounts.append(1 - unread_share(self._chosen_share, shape.num_tokens))
+        scaled = [amount / max(elapsed_ms, 1e-3) for amount in amounts]
         newest = [left * right for left in scaled for right in (*scaled, 1.0)]
         before = self._kinds.get(kind, newest)
         self._kinds[kind] = [old + share * (new - old) for old, new in zip(before, newest, strict=True)]
 
-    def _descend(self, num_sweeps: int) -> None:
-        weights = list(self.cost)
+    def _descend(self, num_sweeps: int) -> StepCost:
+        weights = self._terms_ms
         cells = list(map(sum, zip(*self._kinds.values(), strict=True)))
         width = len(weights) + 1
         rows = [cells[start : start + width] for start in range(0, len(cells), width)]
@@ -100,4 +116,7 @@ class CostFit:
             for term, row in enumerate(rows):
                 residual = row[-1] - sum(map(mul, row, weights))
                 weights[term] = max(1e-9, weights[term] + residual / row[term])  # no work is ever free
-        self.cost = StepCost(*weights)
+        cost = StepCost(*weights)
+        if not self._chosen_share:
+            return cost
+        return cost._replace(base_ms=cost.base_ms + cost.experts_ms, chosen_share=self._chosen_share)

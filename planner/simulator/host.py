@@ -46,7 +46,8 @@ class _RepeatPolicy(DraftPolicy):
         self.results: list[RowResult] = []  # one for each time that it was
 
     def plan(self, decoding: list[Sequence], budget: Budget, blocks: BlockManager) -> dict[Sequence, int]:
-        step_ms = budget.cost.base_ms + len(decoding) * budget.cost.of_row(decoding[0].num_computed, 1)
+        cost = budget.cost
+        step_ms = cost.weights_ms(len(decoding)) + len(decoding) * cost.of_row(decoding[0].num_computed, 1)
         num_steps = min(sequence.max_slots - sequence.num_computed for sequence in decoding)
         num_steps = min(num_steps, 1 + int(self._horizon_ms / step_ms))
         if num_steps > 1:
@@ -72,7 +73,8 @@ class Host:
         """`hosts` will have every host, by id. One plan is repeated for up to `horizon_ms`."""
         info = replace(machine.info, depth=1, max_draft_tokens=0)
         probes = [plan_of(*shape) for shape in _PROBE_SHAPES]
-        fit = CostFit((plan, machine.timed_ms(machine.time_ms(plan), machine.crowding)) for plan in probes)
+        timings = [(plan, machine.timed_ms(machine.time_ms(plan), machine.crowding)) for plan in probes]
+        fit = CostFit(timings, info.chosen_share)
         self._repeats = _RepeatPolicy(info, horizon_ms)
         self.worker = Worker(worker_id, info, info.fingerprint, fit, draft_policy=self._repeats)
         self.usage = WorkerUsage()

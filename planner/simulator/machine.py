@@ -65,7 +65,7 @@ def step_ms(cost: StepCost, overlap: float, plan: StepPlan) -> float:
     So a few rows cost little more than one. The two times are joined by a norm of the order `overlap`: 1 adds them,
     and a high one takes the longer.
     """
-    time_ms = cost.base_ms + sum(cost.of_row(row.start, len(row.token_ids)) for row in plan.rows)
+    time_ms = cost.weights_ms(_num_tokens(plan)) + sum(cost.of_row(row.start, len(row.token_ids)) for row in plan.rows)
     if overlap > 1:
         time_ms -= _hidden_ms(cost, overlap, plan)
     return time_ms
@@ -73,9 +73,14 @@ def step_ms(cost: StepCost, overlap: float, plan: StepPlan) -> float:
 
 def _hidden_ms(cost: StepCost, overlap: float, plan: StepPlan) -> float:
     """The time saved by reading the weights and multiplying at once."""
-    products_ms = cost.token_ms * sum(len(row.token_ids) for row in plan.rows)
-    joined_ms = float((cost.base_ms**overlap + products_ms**overlap) ** (1 / overlap))
-    return cost.base_ms + products_ms - joined_ms
+    weights_ms = cost.weights_ms(_num_tokens(plan))
+    products_ms = cost.token_ms * _num_tokens(plan)
+    joined_ms = float((weights_ms**overlap + products_ms**overlap) ** (1 / overlap))
+    return weights_ms + products_ms - joined_ms
+
+
+def _num_tokens(plan: StepPlan) -> int:
+    return sum(len(row.token_ids) for row in plan.rows)
 
 
 def _num_shared_blocks(plan: StepPlan) -> int:
@@ -84,12 +89,13 @@ def _num_shared_blocks(plan: StepPlan) -> int:
     return sum(map(len, tables)) - len(set().union(*tables))
 
 
-def fit(timings: Sequence[tuple[StepPlan, float]], overlap: float) -> StepCost:
+def fit(timings: Sequence[tuple[StepPlan, float]], overlap: float, chosen_share: float = 0.0) -> StepCost:
     """The costs for which `step_ms` best matches the timings.
 
     A worker's own fit is linear. So it is repeated, each time adding back what the last fit says that overlap hid.
     """
-    cost = CostFit(timings).cost
+    cost = CostFit(timings, chosen_share).cost
     for _ in range(_NUM_REFITS):
-        cost = CostFit((plan, elapsed_ms + _hidden_ms(cost, overlap, plan)) for plan, elapsed_ms in timings).cost
+        unhidden = [(plan, elapsed_ms + _hidden_ms(cost, overlap, plan)) for plan, elapsed_ms in timings]
+        cost = CostFit(unhidden, chosen_share).cost
     return cost

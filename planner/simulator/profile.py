@@ -141,6 +141,7 @@ def _runner_info(config: Config, spec: ModelSpec, status: Mapping[str, Any]) -> 
         num_layers=layout.num_layers,
         num_residual_blocks=layout.num_residual_blocks("float32" if is_native else "bfloat16"),
         num_shared_cores=num_cores if config.cores == "shared" and is_native else 0,
+        chosen_share=spec.chosen_share,
     )
 
 
@@ -177,10 +178,10 @@ def _fit_machine(info: RunnerInfo, max_length: int, alone: list[_Burst], togethe
         crowding = max(1.0, median(slowdowns))
     steps += [StepTiming(plan, elapsed_ms / crowding) for plan, elapsed_ms in crowded_steps]
 
-    overlap = min(_OVERLAPS, key=lambda overlap: _fit_error(steps, overlap))
+    overlap = min(_OVERLAPS, key=lambda overlap: _fit_error(steps, overlap, info.chosen_share))
     return Machine(
         info=info,
-        cost=fit(steps, overlap),
+        cost=fit(steps, overlap, info.chosen_share),
         block_ms=_block_ms(lone_requests, info),
         max_positions=max_length,
         crowding=crowding,
@@ -215,9 +216,9 @@ def _steps(bursts: list[_Burst], info: RunnerInfo, entry_ms: float) -> list[Step
     return [StepTiming(within_window(plan, info), elapsed_ms) for plan, elapsed_ms in steps]
 
 
-def _fit_error(steps: list[StepTiming], overlap: float) -> float:
+def _fit_error(steps: list[StepTiming], overlap: float, chosen_share: float) -> float:
     """The sum of the squared relative errors of the best fit with this overlap."""
-    cost = fit(steps, overlap)
+    cost = fit(steps, overlap, chosen_share)
     return sum((step_ms(cost, overlap, plan) / elapsed_ms - 1) ** 2 for plan, elapsed_ms in steps)
 
 

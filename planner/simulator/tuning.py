@@ -64,7 +64,8 @@ Curves = dict[int, list[TrialResult]]
 def capacity(machine: Machine, num_workers: int, workload: Workload) -> float:
     """Roughly the requests a second that the workers could finish, with no cache and no limits."""
     cost = machine.cost
-    weights_ms = cost.base_ms / min(_TYPICAL_BATCH, machine.info.max_batch)
+    num_rows = min(_TYPICAL_BATCH, machine.info.max_batch)
+    weights_ms = cost.weights_ms(num_rows) / num_rows
 
     def busy_ms(arrival: Arrival) -> float:
         prefill_ms = cost.of_row(0, arrival.num_prompt_tokens)

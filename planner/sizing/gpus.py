@@ -10,7 +10,7 @@ from ...engine.model.spec import ModelSpec
 from ...engine.scheduling.cost import StepCost
 from ...engine.step import RunnerInfo
 from ..simulator.machine import Machine
-from .models import layout_of, num_head_weights, num_layer_weights, weight_bytes
+from .models import layout_of, num_expert_weights, num_head_weights, num_layer_weights, weight_bytes
 
 # The assumed shares of each peak that real kernels reach, and the assumed fixed costs.
 _MEMORY_SHARE = 0.75
@@ -34,10 +34,13 @@ class Gpu:
 GPUS = {
     gpu.name: gpu
     for gpu in (
+        Gpu("rtx-4090", 23, 1008, 165, 32),
+        Gpu("rtx-5090", 31, 1792, 209, 64),
         Gpu("l4", 22, 300, 121, 32),
         Gpu("l40s", 44, 864, 362, 32),
         Gpu("a100-40gb", 39, 1555, 312, 300),
         Gpu("a100", 79, 2039, 312, 300),
+        Gpu("h20", 95, 4000, 148, 450),
         Gpu("h100", 79, 3350, 989, 450),
         Gpu("h200", 139, 4800, 989, 450),
         Gpu("b200", 178, 8000, 2250, 900),
@@ -56,7 +59,7 @@ def pool_bytes(layout: KvLayout, config: Config, memory_bytes: float) -> int:
     model = layout.shard.model
     num_rows = defaults.max_batch(config, "cuda")
     num_tokens = num_rows + defaults.chunk_tokens(config, "cuda")
-    mlp_width = max(layer.mlp.width for layer in layout.shard.layer_specs)
+    mlp_width = max(sum(mlp.width for mlp in layer.mlps) for layer in layout.shard.layer_specs)
     activation_bytes = num_tokens * (4 * model.hidden_size + 3 * mlp_width) * DTYPE_BYTES[layout.dtype]
     logit_bytes = num_rows * model.vocab_size * _LOGIT_BYTES
     usable_bytes = int(memory_bytes * config.kv.gpu_memory_utilization)
@@ -70,6 +73,8 @@ def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
     byte_ms = 1e-6 / gpu.memory_gb_s / _MEMORY_SHARE
     operation_ms = 1e-9 / gpu.tflops
     layer_weights = num_layer_weights(shard)
+    expert_weights = num_expert_weights(shard)
+    token_weights = layer_weights - expert_weights * (1 - shard.model.chosen_share)  # that one token meets
     head_weights = num_head_weights(shard)
     num_query_dims = sum(layer.attention.num_heads * layer.attention.head_dim for layer in shard.layer_specs)
 
@@ -82,9 +87,11 @@ def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
     return StepCost(
         base_ms=read_ms + layout.num_layers * _LAYER_MS + num_all_reduces * _ALL_REDUCE_MS,
         row_ms=2 * head_weights * operation_ms / _MATRIX_SHARE + shard.model.vocab_size * _LOGIT_BYTES * byte_ms,
-        token_ms=2 * layer_weights * operation_ms / _MATRIX_SHARE + ring_bytes / link_bytes_s(gpu) * 1000,
+        token_ms=2 * token_weights * operation_ms / _MATRIX_SHARE + ring_bytes / link_bytes_s(gpu) * 1000,
         key_ms=layout.token_bytes * byte_ms,
         pair_ms=4 * num_query_dims * operation_ms / _ATTENTION_SHARE,
+        experts_ms=expert_weights * number_bytes * byte_ms,
+        chosen_share=shard.model.chosen_share,
     )
 
 
@@ -111,6 +118,7 @@ def estimate(spec: ModelSpec, config: Config, gpu: Gpu) -> Machine:
         sink_tokens=layout.shard.model.sink_tokens,
         num_layers=layout.num_layers,
         num_residual_blocks=layout.num_residual_blocks(layout.dtype),
+        chosen_share=spec.chosen_share,
     )
     block_ms = layout.block_bytes / link_bytes_s(gpu) * 1000
     return Machine(info, step_cost(layout, gpu), block_ms, spec.max_positions)

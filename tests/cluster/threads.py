@@ -34,8 +34,8 @@ def load_worker(checkpoint, config, node="a", num_threads=1, files=None):
 
 
 @asynccontextmanager
-async def running(checkpoint, nodes, num_threads=1, **settings):
-    """Yields the router's driver and its address. There is a worker on each of `nodes`."""
+async def running(checkpoint, nodes, num_threads=1, leaders=None, **settings):
+    """Yields the router's driver and its address. There is a worker on each of `nodes`, which `leaders` collects."""
     defaults = {
         "model": "tiny",
         "workers": len(nodes),
@@ -52,7 +52,8 @@ async def running(checkpoint, nodes, num_threads=1, **settings):
     files = {}
     if config.cores == "shared":
         files = {node: [SharedFiles([], HOST, 5) for _ in range(config.tensor_parallel)] for node in set(nodes)}
-    leaders, threads = [], []
+    leaders = [] if leaders is None else leaders
+    threads = []
     for worker_id, node in enumerate(nodes):
         leader, *followers = await asyncio.to_thread(
             load_worker, checkpoint, config, node, num_threads, files.get(node)

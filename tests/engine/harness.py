@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kvbaton.engine.config import Config
@@ -48,8 +48,12 @@ def oracle(model, token_ids, dtype=torch.float32, window=None, sink_tokens=0, at
     distance = positions[:, None] - positions
     mask = ((distance >= 0) & ((distance < window) | (positions < sink_tokens)))[None, None] if window else None
     with torch.no_grad():
-        network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation=attention)
-        return network(torch.tensor([token_ids]), attention_mask=mask, use_cache=False).logits[0].float()
+        is_multimodal = hasattr(AutoConfig.from_pretrained(model), "text_config")
+        loader = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+        network = loader.from_pretrained(
+            model, dtype=dtype, attn_implementation=attention, experts_implementation="eager"
+        )
+        return network(input_ids=torch.tensor([token_ids]), attention_mask=mask, use_cache=False).logits[0].float()
 
 
 def oracle_over(model, token_ids, runner, blocks, **mask):

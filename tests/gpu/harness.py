@@ -4,7 +4,7 @@ from kvbaton.engine.backends.cuda import device
 from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.config import Config
 from kvbaton.engine.kv.layout import KvLayout
-from kvbaton.engine.model.families.dense import dense_tensors
+from kvbaton.engine.model.families.table import tensor_table
 from kvbaton.engine.model.shard import Shard
 from kvbaton.engine.model.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 from kvbaton.engine.placement import Placement
@@ -32,7 +32,7 @@ def load_opened(checkpoint, *, kv=None, share=1.0, group=None, allocate=poisoned
 def shard_of(*attentions, hidden_size=8, mlp_width=8, max_positions=8):
     """A model with a layer for each attention spec."""
     layers = tuple(LayerSpec(attention, MlpSpec(mlp_width)) for attention in attentions)
-    return Shard.of(ModelSpec(8, max_positions, hidden_size, layers, dense_tensors(8, hidden_size, layers), 1e-5))
+    return Shard.of(ModelSpec(8, max_positions, hidden_size, layers, tensor_table(8, hidden_size, layers), 1e-5))
 
 
 def chosen(wanted, dtype, head_dim, block_size, kv_dtype="auto"):

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from kvbaton.engine.backends.cuda import device, kernels, paged, quantized
+from kvbaton.engine.backends.cuda import device, grouped, kernels, paged, quantized
 
 GIB = 1 << 30
 aten = torch.ops.aten
@@ -90,7 +90,7 @@ class Machine:
 
         with self._monkeypatch.context() as patch:
             patch.setattr(interpreter, "_patch_lang", patch_once)
-            for module, name, function in jitted(kernels, paged, quantized, tl, tl.standard):
+            for module, name, function in jitted(grouped, kernels, paged, quantized, tl, tl.standard):
                 patch.setattr(module, name, Kernel(function.fn))
             try:
                 yield
@@ -179,30 +179,31 @@ class Machine:
         for module in (top, cute):
             self._monkeypatch.setitem(sys.modules, module.__name__, module)
 
-    def _varlen_2(
-        self, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal, window_size, block_table
-    ):
+    def _varlen_2(self, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, block_table, **scoring):
         assert k.shape[1] % 256 == 0 and type(max_seqlen_q) is type(max_seqlen_k) is int
         _check_indices(cu_seqlens_k, len(block_table) + 1)
         lengths = cu_seqlens_k.diff()
         assert cu_seqlens_q.diff().max() <= max_seqlen_q and lengths.max() <= max_seqlen_k
-        return self._flash("varlen 2", q, k, v, cu_seqlens_q, lengths, block_table, causal, window_size[0])
+        return self._flash("varlen 2", q, k, v, cu_seqlens_q, lengths, block_table, **scoring)
 
-    def _with_kvcache_2(self, q, k_cache, v_cache, *, cache_seqlens, block_table, causal, window_size):
+    def _with_kvcache_2(self, q, k_cache, v_cache, *, cache_seqlens, block_table, **scoring):
         assert k_cache.shape[1] % 256 == 0 and q.dim() == 4
         starts = torch.arange(len(q) + 1, dtype=torch.int32) * q.shape[1]
-        arguments = (k_cache, v_cache, starts, cache_seqlens, block_table, causal, window_size[0])
-        return self._flash("kvcache 2", q.flatten(0, 1), *arguments).view(q.shape)
+        arguments = (k_cache, v_cache, starts, cache_seqlens, block_table)
+        return self._flash("kvcache 2", q.flatten(0, 1), *arguments, **scoring).view(q.shape)
 
-    def _varlen_4(self, q, k, v, *, cu_seqlens_q, seqused_k, page_table, causal, window_size):
+    def _varlen_4(self, q, k, v, *, cu_seqlens_q, seqused_k, page_table, window_size, **scoring):
         for tensor in (q, k, v):  # or else it silently copies the tensor, which here is the whole pool
             assert tensor.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in tensor.stride()[:-1])
         last_pages = page_table.gather(1, (seqused_k[:, None].long() - 1) // k.shape[1])
         assert v[last_pages].isfinite().all(), "the unused rows of a last page must be finite"
         left = -1 if window_size[0] is None else window_size[0]
-        return self._flash("varlen 4", q, k, v, cu_seqlens_q, seqused_k, page_table, causal, left), None
+        return self._flash(
+            "varlen 4", q, k, v, cu_seqlens_q, seqused_k, page_table, window_size=(left, 0), **scoring
+        ), None
 
-    def _flash(self, name, q, k, v, starts, lengths, tables, causal, left):
+    def _flash(self, name, q, k, v, starts, lengths, tables, *, softmax_scale, causal, window_size):
+        window = None if window_size[0] < 0 else window_size[0] + 1
         assert causal and q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
         assert (
             q.dim() == 3 and k.dim() == 4 and k.shape == v.shape and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
@@ -217,7 +218,7 @@ class Machine:
             self.flash_calls.append(name)
             assert starts[0] == 0 and starts[-1] == len(q) and 0 <= tables.min() <= tables.max() < len(k)
             with _disable_current_modes():
-                out.copy_(dense_attention(q, k, v, starts, lengths, tables, None if left < 0 else left + 1))
+                out.copy_(dense_attention(q, k, v, starts, lengths, tables, window, softmax_scale))
 
         self.launch(name, run)
         return out
@@ -227,7 +228,7 @@ def _check_indices(tensor, count):
     assert tensor.dtype == torch.int32 and tensor.shape == (count,) and tensor.is_contiguous()
 
 
-def dense_attention(queries, keys, values, starts, lengths, tables, window):
+def dense_attention(queries, keys, values, starts, lengths, tables, window, scale=None):
     """The definition, in float32. A row's queries are the last of its `length` positions."""
     block_size, group, found = keys.shape[1], queries.shape[1] // keys.shape[2], []
     for query, length, table in zip(queries.split(starts.diff().tolist()), lengths.tolist(), tables, strict=True):
@@ -235,7 +236,7 @@ def dense_attention(queries, keys, values, starts, lengths, tables, window):
         where = table[seen // block_size].long(), seen % block_size
         key, value = (cache[where].float().repeat_interleave(group, dim=1) for cache in (keys, values))
         distance = seen[-len(query) :, None] - seen
-        scores = torch.einsum("qhd,khd->hqk", query.float(), key) / query.shape[2] ** 0.5
+        scores = torch.einsum("qhd,khd->hqk", query.float(), key) * (scale or query.shape[2] ** -0.5)
         scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
         found.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), value))
     return torch.cat(found)

@@ -8,14 +8,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvbaton.engine.backends.base import Norm, QkNorms
+from kvbaton.engine.backends.base import Norm, QkNorms, Weight
 from kvbaton.engine.backends.batch import Batch
 from kvbaton.engine.backends.codec import Codec
-from kvbaton.engine.backends.cuda import kernels, paged, quantized
+from kvbaton.engine.backends.cuda import grouped, kernels, paged, quantized
 from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.backends.cuda.backend import CudaBackend
 from kvbaton.engine.kv.layout import KvLayout
-from kvbaton.engine.model.spec import AttentionSpec, RopeSpec
+from kvbaton.engine.model.spec import SILU, AttentionSpec, GateSpec, RopeSpec
 from kvbaton.engine.step import Row
 
 from .harness import shard_of
@@ -23,7 +23,7 @@ from .standins import Machine, jitted
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for a program; what is built for 80 must also fit 86 and 89
 LLAMA_8B = AttentionSpec(32, 8, 128, RopeSpec((1.0,) * 64))
-WIDEST = AttentionSpec(7, 1, 256, RopeSpec((1.0,) * 128), qk_norm=True)
+WIDEST = AttentionSpec(7, 1, 256, RopeSpec((1.0,) * 128), qk_norm=True, sink_logits=True)
 HIDDEN_SIZE, MLP_WIDTH = 4096, 14336
 BATCHES = [
     [(0, 1)],
@@ -35,8 +35,8 @@ BATCHES = [
 ]
 
 
-def compile_all(monkeypatch, capability, spec, dtype, kv_dtype="auto", block_size=32):
-    """Every variant of every kernel that steps of many shapes call for, by name."""
+def compile_instead_of_running(monkeypatch, capability):
+    """Returns a dict that collects each kernel's variants, by name."""
     Machine(monkeypatch).num_multiprocessors = 108
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -45,12 +45,18 @@ def compile_all(monkeypatch, capability, spec, dtype, kv_dtype="auto", block_siz
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     compiled = {}
-    for _, name, kernel in jitted(kernels, paged, quantized):
+    for _, name, kernel in jitted(grouped, kernels, paged, quantized):
 
         def build(*args, warmup, name=name, run=kernel.run, **kwargs):
             compiled.setdefault(name, set()).add(run(*args, warmup=True, **kwargs))
 
         monkeypatch.setitem(vars(kernel), "run", build)
+    return compiled
+
+
+def compile_all(monkeypatch, capability, spec, dtype, kv_dtype="auto", block_size=32):
+    """Every variant of every kernel that steps of many shapes call for, by name."""
+    compiled = compile_instead_of_running(monkeypatch, capability)
     shard = shard_of(spec, replace(spec, window=4097), hidden_size=HIDDEN_SIZE, max_positions=16384)
     layout = KvLayout(shard, dtype, block_size, kv_dtype)
     codec = Codec(layout, torch.ones(2, spec.num_kv_heads, 3, spec.head_dim)) if layout.quantized else None
@@ -65,11 +71,13 @@ def compile_all(monkeypatch, capability, spec, dtype, kv_dtype="auto", block_siz
         head_norm = Norm(empty(spec.head_dim), 1e-5)
         norms = QkNorms(head_norm, head_norm) if spec.qk_norm else None
         backend.norm(empty(count, HIDDEN_SIZE), Norm(empty(HIDDEN_SIZE), 1e-5))
-        kernels.gate(empty(count, 2 * MLP_WIDTH))
+        kernels.gate(empty(count, 2 * MLP_WIDTH), SILU)
         for index, layer in enumerate(shard.layer_specs):
             qkv = empty(count, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
             queries = backend.rotate_and_append(step, index, layer.attention, qkv, norms)
-            backend.attend(step, index, layer.attention, queries)
+            backend.attend(
+                step, index, layer.attention, queries, torch.empty(spec.num_heads) if spec.sink_logits else None
+            )
 
     for spans in BATCHES:
         backend.run(forward, Batch.of([Row(0, start, (0,) * n, (0,) * 10_000) for start, n in spans], block_size))
@@ -97,4 +105,17 @@ def test_quantized_kernels_fit(monkeypatch, capability, spec, dtype, kv_dtype):
     compiled = compile_all(monkeypatch, capability, spec, dtype, kv_dtype)
     assert (len(compiled["_append"]), len(compiled["_attend"])) == (1, 2)
     for kernel in compiled["_append"] | compiled["_attend"]:
+        assert "mma" in kernel.asm["ptx"] and kernel.metadata.shared <= SHARED_BYTES[capability]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_experts_kernels_fit_and_no_batch_compiles_them_again(monkeypatch, capability):
+    compiled = compile_instead_of_running(monkeypatch, capability)
+    matrix = Weight(torch.empty(32, 1024, 2880, dtype=torch.bfloat16), torch.empty(32, 1024, dtype=torch.bfloat16))
+    for num_tokens in (1, 3, 16, 129, 2048):
+        groups = grouped.group(torch.zeros(num_tokens, 4, dtype=torch.long), 32)
+        gate_up = grouped.linear(torch.empty(num_tokens, 2880, dtype=torch.bfloat16), matrix, groups)
+        kernels.gate(gate_up, GateSpec(slope=1.702, limit=7.0, up_offset=1.0))
+    assert (len(compiled["_multiply"]), len(compiled["_gate"])) == (2, 1)
+    for kernel in compiled["_multiply"]:
         assert "mma" in kernel.asm["ptx"] and kernel.metadata.shared <= SHARED_BYTES[capability]

@@ -11,7 +11,7 @@ from kvbaton.engine.backends.base import Norm, QkNorms
 from kvbaton.engine.backends.batch import Batch
 from kvbaton.engine.backends.cuda import device, kernels, paged
 from kvbaton.engine.backends.cuda.inputs import stage
-from kvbaton.engine.model.spec import AttentionSpec, RopeSpec
+from kvbaton.engine.model.spec import SILU, AttentionSpec, RopeSpec
 from kvbaton.engine.step import Row
 
 from .harness import assert_close, chosen
@@ -37,7 +37,7 @@ def test_norm_and_gate(gpu, width):
         x, weight = 300 * randn(3, width, dtype=dtype), randn(width, dtype=dtype)  # its squares overflow float16
         close(kernels.rms_norm(x, weight, 1e-5), functional.rms_norm(x.float(), (width,), weight.float(), 1e-5), dtype)
         both = 4 * randn(3, 2 * width, dtype=dtype)
-        close(kernels.gate(both), functional.silu(both[:, :width].float()) * both[:, width:], dtype)
+        close(kernels.gate(both, SILU), functional.silu(both[:, :width].float()) * both[:, width:], dtype)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(9, 3, 10, False), (32, 8, 128, True)])

@@ -5,74 +5,30 @@ raw addresses, so whatever they point to must live as long as this backend does.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...kv.layout import KvLayout
-from ...model.spec import AttentionSpec, RopeSpec
+from ...model.spec import SILU, AttentionSpec, GateSpec, RopeSpec
 from ...placement import Placement
-from ...step import Layers
-from ..base import Norm, QkNorms, Weight
+from ..base import Experts, Norm, QkNorms, Weight
 from ..batch import Batch
 from ..codec import Codec
 from . import _native
 from .ops import AttentionShape, Kind, KvLayer, pack_op
 from .packing import PackedMatrix, Packer
+from .recording import Activation, Recording
 from .strips import decode_strips
 from .weight_memory import PrivateWeights
 
 _MIN_CAPACITY = 512  # tokens
 
 
-@dataclass(frozen=True)
-class Activation:
-    """Where a recorded op leaves its result."""
-
-    buffer: Tensor  # [capacity, width]
-    only_outputs: bool = False  # it has a row for each of the batch's outputs, not for each token
-    norm: Norm | None = None  # the product that reads it is to normalize it first
-
-
-@dataclass
-class _Segment:
-    """Ops that run without a return to Python. Only a sum over ranks ends one."""
-
-    only_outputs: bool  # true of the activations that it starts with
-    ops: bytearray = field(default_factory=bytearray)
-    to_reduce: Activation | None = None
-
-
-class _Recording:
-    """The ops of one forward pass, and the buffers that they work in."""
-
-    def __init__(self, capacity: int, layers: Layers | None = None) -> None:
-        self.capacity = capacity  # the most tokens that a replay can take
-        self.layers = layers  # as `Batch.layers`
-        self.segments = [_Segment(only_outputs=False)]
-        self.ropes: set[RopeSpec] = set()  # those whose angles an op already computes
-        self._buffers: dict[tuple[str, int], Tensor] = {}
-
-    def add(self, op: bytes) -> None:
-        self.segments[-1].ops += op
-
-    def add_all_reduce(self, activation: Activation) -> None:
-        self.segments[-1].to_reduce = activation
-        self.segments.append(_Segment(activation.only_outputs))
-
-    def activation(self, name: str, width: int, only_outputs: bool = False) -> Activation:
-        """Activations of one name and width share a buffer."""
-        if (name, width) not in self._buffers:
-            self._buffers[name, width] = torch.empty(self.capacity, width)
-        return Activation(self._buffers[name, width], only_outputs)
-
-    def unshared_activation(self, width: int) -> Activation:
-        return self.activation(f"unshared {len(self._buffers)}", width)
-
-
 class CpuBackend:
+    weight_dtype = torch.bfloat16
     residual_dtype = torch.float32
 
     def __init__(self, layout: KvLayout, path: str, placement: Placement) -> None:
@@ -91,7 +47,7 @@ class CpuBackend:
         self._rope_ids = {rope: self._add_rope(rope) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
         self._codec: Codec | None = None
-        self._recording = _Recording(capacity=0)
+        self._recording = Recording(capacity=0)
         self._result = torch.empty(0)  # the buffer in which the recording ends
         self._logits = torch.empty(0)
 
@@ -104,14 +60,15 @@ class CpuBackend:
     def attach(self, pool: Tensor, codec: Codec | None) -> None:
         self._pool = pool
         self._codec = codec
-        self._recording = _Recording(capacity=0)  # the next run records anew
+        self._recording = Recording(capacity=0)  # the next run records anew
         num_blocks, block_bytes = pool.shape
         coding = (codec.bits, codec.floating, codec.hadamard_size, *codec.clipping) if codec else ()
         _native.attach(self._engine, pool.data_ptr(), num_blocks, block_bytes, self._layout.block_size, *coding)
 
-    def embed(self, step: None, table: PackedMatrix) -> Activation:
+    def embed(self, step: None, table: PackedMatrix, scale: float) -> Activation:
         out = self._recording.activation("hidden", table.num_inputs)
-        self._recording.add(pack_op(Kind.EMBED, out=out.buffer, matrix=table, vocab_size=table.num_outputs))
+        op = pack_op(Kind.EMBED, out=out.buffer, matrix=table, vocab_size=table.num_outputs, scale=scale)
+        self._recording.add(op)
         return out
 
     def resume(self, residuals: Tensor) -> Activation:
@@ -125,19 +82,40 @@ class CpuBackend:
         self._record_product(Kind.LINEAR, x, matrix, out)
         return out
 
-    def gated_linear(self, x: Activation, matrix: PackedMatrix) -> Activation:
+    def gated_linear(self, x: Activation, matrix: PackedMatrix, gate: GateSpec) -> Activation:
         out = self._recording.activation("gated", matrix.num_outputs, x.only_outputs)
-        self._record_product(Kind.GATED_LINEAR, x, matrix, out)
+        self._record_product(Kind.GATED_LINEAR, x, matrix, out, gate)
         return out
+
+    def mix_experts(self, x: Activation, experts: Experts[PackedMatrix]) -> Activation:
+        recording = self._recording
+        spec = experts.spec
+        logits = recording.activation("router", spec.num_experts)
+        gated = recording.activation("gated experts", spec.mlp.width, rows_per_token=spec.num_chosen)
+        results = recording.activation("experts", experts.down.num_outputs, rows_per_token=spec.num_chosen)
+        mixed = recording.activation("mixed", experts.down.num_outputs, x.only_outputs)
+        self._record_product(Kind.LINEAR, x, experts.router, logits)
+        recording.add(pack_op(Kind.ROUTE, out=logits.buffer, bias=experts.choice_bias, router=spec))
+        self._record_product(Kind.GATED_EXPERTS, x, experts.gate_up, gated, spec.mlp.gate)
+        self._record_product(Kind.EXPERTS, gated, experts.down, results)
+        recording.add(pack_op(Kind.MIX, results.buffer, mixed.buffer, router=spec))
+        return mixed
+
+    def sum_over_ranks(self, x: Activation) -> Activation:
+        if self._group is not None:
+            self._recording.add_all_reduce(x)
+        return x
+
+    def add(self, residual: Activation, x: Activation, scale: float = 1.0) -> Activation:
+        self._recording.add(pack_op(Kind.ADD, x.buffer, residual.buffer, norm=x.norm, scale=scale))
+        return residual
 
     def add_linear(self, residual: Activation, x: Activation, matrix: PackedMatrix) -> Activation:
         if self._group is None or self._group.rank == 0:
             self._record_product(Kind.ADD_LINEAR, x, matrix, residual)
         else:  # the other ranks overwrite their copy of the residual, so that the sum counts it once
             self._record_product(Kind.LINEAR, x, matrix, residual)
-        if self._group is not None:
-            self._recording.add_all_reduce(residual)
-        return residual
+        return self.sum_over_ranks(residual)
 
     def rotate_and_append(
         self, step: None, layer: int, spec: AttentionSpec, qkv: Activation, norms: QkNorms | None
@@ -151,9 +129,12 @@ class CpuBackend:
         recording.add(pack_op(Kind.APPEND, out=qkv.buffer, norm=query_norm, key_norm=key_norm, layer=kv_layer))
         return qkv  # rotated in place: each row starts with its queries
 
-    def attend(self, step: None, layer: int, spec: AttentionSpec, queries: Activation) -> Activation:
+    def attend(
+        self, step: None, layer: int, spec: AttentionSpec, queries: Activation, sink_logits: Tensor | None
+    ) -> Activation:
         out = self._recording.activation("attended", spec.num_heads * spec.head_dim)
-        self._recording.add(pack_op(Kind.ATTEND, queries.buffer, out.buffer, layer=self._kv_layer(layer, spec)))
+        kv_layer = self._kv_layer(layer, spec)
+        self._recording.add(pack_op(Kind.ATTEND, queries.buffer, out.buffer, layer=kv_layer, bias=sink_logits))
         return out
 
     def keep_outputs(self, step: None, residual: Activation, x: Activation) -> tuple[Activation, Activation]:
@@ -170,7 +151,7 @@ class CpuBackend:
         num_tokens = len(batch.token_ids)
         num_outputs = len(batch.outputs)
         if num_tokens > self._recording.capacity or batch.layers != self._recording.layers:
-            self._recording = _Recording(max(_MIN_CAPACITY, 2 * num_tokens), batch.layers)
+            self._recording = Recording(max(_MIN_CAPACITY, 2 * num_tokens), batch.layers)
             self._result = forward(None).buffer
         if batch.residuals is not None:
             self.resume(batch.residuals).buffer[:num_tokens] = batch.residuals
@@ -223,6 +204,7 @@ class CpuBackend:
             rope=self._rope_ids[spec.rope],
             window=min(spec.window or max_positions, max_positions),  # a setting may be too large for an int32
             sink_tokens=min(spec.sink_tokens, max_positions),
+            score_divisor=spec.score_divisor,
         )
         # The pool gives the size, not the layout: calibration attaches an unquantized pool for a quantized layout.
         layer_bytes = self._pool.shape[1] // self._layout.num_layers
@@ -239,7 +221,9 @@ class CpuBackend:
             batch.outputs.data,
         )
 
-    def _record_product(self, kind: Kind, x: Activation, matrix: PackedMatrix, out: Activation) -> None:
+    def _record_product(
+        self, kind: Kind, x: Activation, matrix: PackedMatrix, out: Activation, gate: GateSpec = SILU
+    ) -> None:
         assert x.buffer.shape[1] == matrix.num_inputs
         assert out.buffer.shape[1] == matrix.num_outputs
-        self._recording.add(pack_op(kind, x.buffer, out.buffer, matrix=matrix, norm=x.norm))
+        self._recording.add(pack_op(kind, x.buffer, out.buffer, matrix=matrix, norm=x.norm, gate=gate))

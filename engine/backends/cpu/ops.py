@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ...model.spec import SILU, ExpertsSpec, GateSpec
 from ..base import Norm
 from .packing import PackedMatrix
 
-_OP = struct.Struct("7Pq4if6i0P")
+_OP = struct.Struct("7Pq4i2f6if4f6if0P")
 
 
 class Kind(IntEnum):
@@ -28,6 +29,11 @@ class Kind(IntEnum):
     KEEP = 7
     LOOKUP = 8
     COPY = 9
+    ADD = 10
+    ROUTE = 11
+    GATED_EXPERTS = 12
+    EXPERTS = 13
+    MIX = 14
 
 
 class AttentionShape(NamedTuple):
@@ -39,6 +45,7 @@ class AttentionShape(NamedTuple):
     rope: int = 0  # as `_native.add_rope` numbered it
     window: int = 0
     sink_tokens: int = 0
+    score_divisor: float = 0.0
 
 
 class KvLayer(NamedTuple):
@@ -62,13 +69,17 @@ def pack_op(
     key_norm: Norm | None = None,
     layer: KvLayer = _NO_LAYER,
     vocab_size: int = 0,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    gate: GateSpec = SILU,
+    router: ExpertsSpec | None = None,
 ) -> bytes:
     """`Op` of engine.h, field by field. A key norm takes the eps of `norm`, which is then the queries'."""
     return _OP.pack(
         _address(x),
         _address(out),
         _address(matrix.panels) if matrix else 0,
-        _address(matrix.bias) if matrix else 0,
+        _address(matrix.bias if matrix else bias),
         _address(norm.weight) if norm else 0,
         _address(key_norm.weight) if key_norm else 0,
         _address(layer.statistics),
@@ -78,8 +89,22 @@ def pack_op(
         0 if out is None else out.shape[1],
         vocab_size,
         norm.eps if norm else 0.0,
+        scale,
         *layer.shape,
+        gate.slope,
+        gate.cubic,
+        gate.limit,
+        gate.up_offset,
+        *_router_fields(router),
     )
+
+
+def _router_fields(spec: ExpertsSpec | None) -> tuple[float, ...]:
+    """`Router` of engine.h."""
+    if spec is None:
+        return (0,) * 7
+    counts = (spec.num_experts, spec.num_chosen, spec.num_groups, spec.num_chosen_groups)
+    return (*counts, spec.sigmoid, spec.normalizes, spec.scale)
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -28,31 +28,32 @@ class Packer:
         self._memory = memory
 
     def pack(self, weight: Weight, gated: bool) -> PackedMatrix:
-        num_rows, num_inputs = weight.data.shape
-        input_pairs = _pad(weight.data, dim=1, multiple=_CHUNK).view(torch.int32)
-        by_pair = self._by_panel(input_pairs, gated).mT  # [panels, pairs of inputs, columns]
+        """Each expert has whole panels, which follow those of the expert before."""
+        *_, num_rows, num_inputs = weight.data.shape
+        input_pairs = _pad(weight.data, dim=-1, multiple=_CHUNK).view(torch.int32)
+        by_pair = self._by_panel(input_pairs, gated).mT  # [..., panels, pairs of inputs, columns]
         panels = self._memory.keep(by_pair)
         bias = None
         if weight.bias is not None:
-            bias = self._by_panel(weight.bias.float(), gated)
+            bias = self._by_panel(weight.bias.float()[..., None], gated)
         return PackedMatrix(panels, bias, num_inputs, num_outputs=num_rows // 2 if gated else num_rows)
 
     def _by_panel(self, rows: Tensor, gated: bool) -> Tensor:
-        """[outputs, ...] as [panels, 2 * lanes, ...]. A gated panel has gates first, then the matching ups."""
+        """[..., outputs, n] as [..., panels, 2 * lanes, n]. A gated panel has gates first, then the matching ups."""
         if gated:
-            gates, ups = rows.chunk(2)
-            return torch.cat([_grouped(gates, self._num_lanes), _grouped(ups, self._num_lanes)], dim=1)
+            gates, ups = rows.chunk(2, dim=-2)
+            return torch.cat([_grouped(gates, self._num_lanes), _grouped(ups, self._num_lanes)], dim=-2)
         return _grouped(rows, 2 * self._num_lanes)
 
 
 def _grouped(rows: Tensor, group_size: int) -> Tensor:
-    return _pad(rows, dim=0, multiple=group_size).view(-1, group_size, *rows.shape[1:])
+    return torch.unflatten(_pad(rows, dim=-2, multiple=group_size), -2, (-1, group_size))
 
 
 def _pad(tensor: Tensor, dim: int, multiple: int) -> Tensor:
-    """The tensor with zeros at the end of one dimension, up to a multiple."""
+    """The tensor with zeros at the end of one dimension, counted from the last, up to a multiple."""
     num_extra = -tensor.shape[dim] % multiple
     if not num_extra:
         return tensor
-    num_later_dims = tensor.dim() - 1 - dim
+    num_later_dims = -1 - dim
     return functional.pad(tensor, (0, 0) * num_later_dims + (0, num_extra))

@@ -99,6 +99,7 @@ def _flash_2(triton: AttentionKernels, layout: KvLayout, block_size: int | None)
             values,
             cache_seqlens=rows.lengths,
             block_table=rows.tables,
+            softmax_scale=spec.score_scale,
             causal=True,
             window_size=(spec.window - 1, 0) if spec.window else (-1, -1),
         )
@@ -114,6 +115,7 @@ def _flash_2(triton: AttentionKernels, layout: KvLayout, block_size: int | None)
             max_seqlen_q=rows.most_tokens,
             max_seqlen_k=rows.tables.shape[1] * keys.shape[1],
             block_table=rows.tables,
+            softmax_scale=spec.score_scale,
             causal=True,
             window_size=(spec.window - 1, 0) if spec.window else (-1, -1),
         )
@@ -135,6 +137,7 @@ def _flash_4(triton: AttentionKernels, layout: KvLayout, block_size: int | None)
             cu_seqlens_q=rows.starts,
             seqused_k=rows.lengths,
             page_table=rows.tables,
+            softmax_scale=spec.score_scale,
             causal=True,
             window_size=(spec.window - 1, 0) if spec.window else (None, None),
         )[0]
@@ -161,6 +164,8 @@ def _require_flash_can_read(layout: KvLayout, max_head_dim: int) -> None:
     _require(
         not layout.shard.model.sink_tokens, "it cannot keep kv.sink_tokens visible beside a window; only triton can"
     )
+    has_sink_logits = any(layer.attention.sink_logits for layer in layout.shard.layer_specs)
+    _require(not has_sink_logits, "it is not given this model's sink logits; only triton is")
     _require(layout.dtype != "float32", "it needs dtype bfloat16 or float16")
     _require(
         head_dim % 8 == 0 and head_dim <= max_head_dim,

@@ -14,13 +14,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...kv.layout import KvLayout
-from ...model.spec import AttentionSpec, RopeSpec
+from ...model.spec import AttentionSpec, GateSpec, RopeSpec
 from ...placement import RankGroup
-from ..base import Norm, QkNorms, Weight
+from ..base import Experts, Norm, QkNorms, Weight
 from ..batch import Batch
-from ..codec import Codec, rope_table
+from ..codec import Codec
 from ..reference import unquantized_view
-from . import device, kernels, paged, quantized
+from ..rotary import Rotary
+from ..routing import route
+from . import device, grouped, kernels, paged, quantized
 from .attention import AttentionKernels
 from .graphs import Graphs
 from .inputs import Inputs, count_singles, stage
@@ -36,11 +38,12 @@ class CudaBackend:
     def __init__(self, layout: KvLayout, attention: AttentionKernels, group: RankGroup | None) -> None:
         self.name = f"cuda ({attention.name})"
         self.kv_format = f"cuda 1 {attention.name}"
-        self.residual_dtype: torch.dtype = getattr(torch, layout.dtype)
+        self.weight_dtype: torch.dtype = getattr(torch, layout.dtype)
+        self.residual_dtype = self.weight_dtype
         self._layout = layout
         self._attention = attention
         self._group = group
-        self._frequencies = {rope: torch.tensor(rope.frequencies, device=device.DEVICE) for rope in layout.shard.ropes}
+        self._rotaries = {rope: Rotary(rope, device.DEVICE) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
         self._kv = torch.empty(0)  # the pool as numbers, or as packed codes
         self._layer_views: list[tuple[Tensor, Tensor]] = []  # each layer's keys and values in `_kv`
@@ -69,8 +72,9 @@ class CudaBackend:
         block_size = self._layout.block_size
         self._graphs = Graphs(lambda inputs: forward(self._prepare(inputs)), block_size, max_batch, max_length)
 
-    def embed(self, step: _Step, table: Weight) -> Tensor:
-        return functional.embedding(step.inputs.token_ids, table.data)
+    def embed(self, step: _Step, table: Weight, scale: float) -> Tensor:
+        embedded = functional.embedding(step.inputs.token_ids, table.data)
+        return embedded if scale == 1 else embedded.mul_(scale)
 
     def resume(self, residuals: Tensor) -> Tensor:
         return residuals
@@ -81,16 +85,28 @@ class CudaBackend:
     def linear(self, x: Tensor, matrix: Weight) -> Tensor:
         return functional.linear(x, matrix.data, matrix.bias)
 
-    def gated_linear(self, x: Tensor, matrix: Weight) -> Tensor:
-        return kernels.gate(self.linear(x, matrix))
+    def gated_linear(self, x: Tensor, matrix: Weight, gate: GateSpec) -> Tensor:
+        return kernels.gate(self.linear(x, matrix), gate)
+
+    def mix_experts(self, x: Tensor, experts: Experts[Weight]) -> Tensor:
+        choices = route(x, experts)
+        groups = grouped.group(choices.experts, experts.spec.num_experts)
+        gated = kernels.gate(grouped.linear(x, experts.gate_up, groups), experts.spec.mlp.gate)
+        results = grouped.linear(gated, experts.down, groups).view(*choices.weights.shape, -1)
+        return torch.bmm(choices.weights[:, None].to(x.dtype), results)[:, 0]
+
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        if self._group is not None:
+            self._group.all_reduce(x)
+        return x
+
+    def add(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> Tensor:
+        return residual.add_(x, alpha=scale)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Weight) -> Tensor:
         if self._group is None and matrix.bias is None:
             return residual.addmm_(x, matrix.data.T)
-        update = self.linear(x, matrix)
-        if self._group is not None:
-            self._group.all_reduce(update)
-        return residual.add_(update)
+        return self.add(residual, self.sum_over_ranks(self.linear(x, matrix)))
 
     def rotate_and_append(
         self, step: _Step, layer: int, spec: AttentionSpec, qkv: Tensor, norms: QkNorms | None
@@ -108,11 +124,14 @@ class CudaBackend:
         quantized.append(kv, rotation, self._kv[:, layer], self._codings[layer], blocks, positions)
         return queries
 
-    def attend(self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor) -> Tensor:
+    def attend(
+        self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor, sink_logits: Tensor | None
+    ) -> Tensor:
         attend_singles = self._attention.singles
         attend_chunks = self._attention.chunks
-        if self._codings:
-            attend_singles = attend_chunks = partial(paged.attend, coding=self._codings[layer])
+        if self._codings or sink_logits is not None:
+            coding = self._codings[layer] if self._codings else None
+            attend_singles = attend_chunks = partial(paged.attend, coding=coding, sink_logits=sink_logits)
         keys, values = self._layer_views[layer]
         attended = []
         for attend, rows in ((attend_singles, step.inputs.singles), (attend_chunks, step.inputs.chunks)):
@@ -151,20 +170,15 @@ class CudaBackend:
 
     def _make_codings(self, codec: Codec, scales: Tensor) -> list[quantized.Coding]:
         shard = self._layout.shard
-        dtype = getattr(torch, self._layout.dtype)
         positions = torch.arange(shard.model.max_positions, device=device.DEVICE)
-        rope_tables = {rope: rope_table(rope, positions).to(dtype) for rope in shard.ropes}
+        rope_tables = {rope: rotary.table(positions).to(self.weight_dtype) for rope, rotary in self._rotaries.items()}
         return [
             quantized.Coding(codec, scales[:, layer], codec.statistics[layer], rope_tables[spec.attention.rope])
             for layer, spec in enumerate(shard.layer_specs)
         ]
 
     def _prepare(self, inputs: Inputs) -> _Step:
-        rotations = {}
-        for rope, frequencies in self._frequencies.items():
-            angles = inputs.positions[:, None] * frequencies
-            rotations[rope] = torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.scale)
-        return _Step(inputs, rotations)
+        return _Step(inputs, {rope: rotary.table(inputs.positions) for rope, rotary in self._rotaries.items()})
 
     def _clear_past_ends(self, batch: Batch) -> None:
         """Zero the unused values of each chunk's last block. That block is being written, so nobody shares it."""

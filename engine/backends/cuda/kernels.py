@@ -4,11 +4,14 @@ They compute in float32 and round once. Activations are contiguous. Whatever is 
 each kernel is compiled once. Offsets are int64, since a pool has far more than 2**31 elements.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...model.spec import GateSpec
 from ..base import QkNorms
 
 _GATE_TILE = 1024
@@ -23,12 +26,21 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return out
 
 
-def gate(gate_up: Tensor) -> Tensor:
-    """silu(gate) * up, of [tokens, the gates and then the ups]."""
+def gate(gate_up: Tensor, spec: GateSpec) -> Tensor:
+    """`gate_up` is [tokens, the gates and then the ups]."""
     num_tokens = len(gate_up)
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, width)
-    _gate[num_tokens, triton.cdiv(width, _GATE_TILE)](gate_up, out, WIDTH=width, TILE=_GATE_TILE)
+    _gate[num_tokens, triton.cdiv(width, _GATE_TILE)](
+        gate_up,
+        out,
+        WIDTH=width,
+        TILE=_GATE_TILE,
+        SLOPE=float(spec.slope),
+        CUBIC=float(spec.cubic),
+        LIMIT=float(spec.limit) if math.isfinite(spec.limit) else None,
+        UP_OFFSET=float(spec.up_offset),
+    )
     return out
 
 
@@ -82,13 +94,26 @@ def _rms_norm(x, weight, out, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
 
 
 @triton.jit
-def _gate(gate_up, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def _gate(
+    gate_up,
+    out,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     real = columns < WIDTH
     gates = tl.load(gate_up + token * 2 * WIDTH + columns, real, 0.0).to(tl.float32)
     ups = tl.load(gate_up + (token * 2 + 1) * WIDTH + columns, real, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gates / (1 + tl.exp(-gates)) * ups, real)
+    if LIMIT is not None:
+        gates = tl.minimum(gates, LIMIT)
+        ups = tl.maximum(tl.minimum(ups, LIMIT), -LIMIT)
+    steepness = SLOPE + CUBIC * gates * gates
+    tl.store(out + token * WIDTH + columns, gates / (1 + tl.exp(-gates * steepness)) * (ups + UP_OFFSET), real)
 
 
 @triton.jit

@@ -23,11 +23,18 @@ _MIN_SPLIT_KEYS = 128
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _NO_WINDOW = 1 << 30
 _CENTER_SCALE = tl.constexpr(64.0)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _UNQUANTIZED = {"BITS": 0, "FLOATING": False, "HADAMARD": 0}
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, spec: AttentionSpec, coding: Coding | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rows: Rows,
+    spec: AttentionSpec,
+    coding: Coding | None = None,
+    sink_logits: Tensor | None = None,
 ) -> Tensor:
     num_tokens, num_heads, head_dim = queries.shape
     _, block_size, num_kv_heads, _ = keys.shape
@@ -69,12 +76,13 @@ def attend(
         parts,
         log_weights,
         num_splits,
+        sink_logits,
         coding.scales if coding else None,
         coding.statistics if coding else None,
         coding.rope_table if coding else None,
         len(coding.rope_table) if coding else None,
         **(coding.constants if coding else _UNQUANTIZED),
-        SCALE=math.log2(math.e) / math.sqrt(head_dim),
+        SCALE=math.log2(math.e) / spec.score_divisor,
         SINKS=min(spec.sink_tokens, _NO_WINDOW),
         BLOCK_SIZE=block_size,
         KV_HEADS=num_kv_heads,
@@ -109,6 +117,7 @@ def _attend(
     parts,
     log_weights,
     num_splits,
+    sink_logits,
     scales,
     statistics,
     rope_table,
@@ -151,7 +160,7 @@ def _attend(
         center_query = query * tl.load(statistics + DIM + low) + partner * center_high
         center_query = (center_query / _CENTER_SCALE).to(query.dtype)
         apart = tl.load(statistics + dims, dims < DIM, 0.0) - tl.load(statistics + DIM + dims, dims < DIM, 0.0)
-        first_extra = tl.sum(query * apart, 1)[:, None] * tl.load(rope_table)
+        first_extra = tl.sum(query * apart * tl.load(rope_table + low), 1)[:, None]
         query = hadamard((query / tl.load(statistics + 2 * DIM + low)).to(query.dtype), HADAMARD).to(query.dtype)
 
     # The keys that the tile sees, and this program's share of them. The sinks count as if they came just before the
@@ -168,6 +177,9 @@ def _attend(
     peak = tl.full([PAIR_TILE], -1e30, tl.float32)
     total = tl.full([PAIR_TILE], 0, tl.float32)
     mixed = tl.full([PAIR_TILE, PADDED_DIM], 0, tl.float32)
+    if sink_logits is not None:  # the first split starts as if it had seen one key
+        peak = tl.where(split == 0, tl.load(sink_logits + kv_head * GROUP + pairs % GROUP) * _LOG2_E, peak)
+        total = tl.where(split == 0, total + 1, total)
     for first_key in range(begin, end, KEY_TILE):
         seen = first_key + tl.arange(0, KEY_TILE)
         is_key = seen < end

@@ -3,12 +3,10 @@
 from typing import Any
 
 from ..spec import LayerSpec, ModelSpec
-from .dense import dense_tensors
 from .settings import read_attention, read_mlp, read_model
 
 
 def read_spec(config: Any) -> ModelSpec:
     layer = LayerSpec(read_attention(config), read_mlp(config))
     layers = [layer.with_window(config.sliding_window)] * config.num_hidden_layers
-    tensors = dense_tensors(config.vocab_size, config.hidden_size, layers)
-    return read_model(config, layers, tensors)
+    return read_model(config, layers)

@@ -3,12 +3,11 @@
 from typing import Any
 
 from ..spec import LayerSpec, ModelSpec
-from .dense import QKV_PROJECTIONS, dense_tensors
 from .settings import read_attention, read_mlp, read_model, read_windows
+from .table import QKV_PROJECTIONS
 
 
 def read_spec(config: Any) -> ModelSpec:
     layer = LayerSpec(read_attention(config), read_mlp(config))
     layers = [layer.with_window(window) for window in read_windows(config)]
-    tensors = dense_tensors(config.vocab_size, config.hidden_size, layers, biased=QKV_PROJECTIONS)
-    return read_model(config, layers, tensors)
+    return read_model(config, layers, biased=QKV_PROJECTIONS)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..spec import ModelSpec
-from . import llama, mistral, qwen2, qwen3
+from . import gemma3, glm4_moe, gpt_oss, granite, llama, mistral, mixtral, multimodal, phi3, qwen2, qwen3, qwen3_moe
 
 
 @dataclass(frozen=True)
@@ -14,9 +15,23 @@ class Family:
     read_spec: Callable[[Any], ModelSpec]  # reads a transformers config as that family's own code does
 
 
+def _nested(text_type: str, read_text: Callable[[Any], ModelSpec]) -> Callable[[Any], ModelSpec]:
+    return partial(multimodal.read_spec, text_type, read_text)
+
+
 FAMILIES = {
+    "gemma3": Family("Gemma3ForConditionalGeneration", _nested("gemma3_text", gemma3.read_spec)),
+    "gemma3_text": Family("Gemma3ForCausalLM", gemma3.read_spec),
+    "glm4_moe": Family("Glm4MoeForCausalLM", glm4_moe.read_spec),
+    "gpt_oss": Family("GptOssForCausalLM", gpt_oss.read_spec),
+    "granite": Family("GraniteForCausalLM", granite.read_spec),
+    "granitemoe": Family("GraniteMoeForCausalLM", granite.read_moe_spec),
     "llama": Family("LlamaForCausalLM", llama.read_spec),
     "mistral": Family("MistralForCausalLM", mistral.read_spec),
+    "mistral3": Family("Mistral3ForConditionalGeneration", _nested("mistral", mistral.read_spec)),
+    "mixtral": Family("MixtralForCausalLM", mixtral.read_spec),
+    "phi3": Family("Phi3ForCausalLM", phi3.read_spec),
     "qwen2": Family("Qwen2ForCausalLM", qwen2.read_spec),
     "qwen3": Family("Qwen3ForCausalLM", qwen3.read_spec),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen3_moe.read_spec),
 }

@@ -21,26 +21,44 @@ class Loader(Generic[Matrix, Value, Step]):
     reader: WeightReader
     backend: Backend[Matrix, Value, Step]
 
-    def norm(self, module: str) -> Norm:
-        weight = self._read("weight", module)
-        return Norm(self.backend.vector(weight), self.shard.model.norm_eps)
+    def vector(self, key: str) -> Tensor:
+        """In float32, whatever the model's dtype."""
+        return self.backend.vector(self.reader.read(self.tensors[key], torch.float32))
 
-    def matrix(self, *modules: str, gated: bool = False) -> Matrix:
+    def norm(self, module: str, order: Tensor | None = None) -> Norm:
+        model = self.shard.model
+        weight = self._read(f"{module}.weight")
+        if model.norm_offset:
+            weight = weight.float() + model.norm_offset
+        if order is not None:
+            weight = weight[order]
+        return Norm(self.backend.vector(weight), model.norm_eps)
+
+    def weight(self, module: str) -> Weight:
+        data = self._read(f"{module}.weight")
+        if f"{module}.bias" not in self.tensors:
+            return Weight(data)
+        return Weight(data, self._read(f"{module}.bias"))
+
+    def matrix(self, *weights: Weight) -> Matrix:
         """Projections of one input, fused into one matrix: their outputs follow one another."""
-        return self.backend.matrix(self._weight(*modules), gated)
+        return self.backend.matrix(_fused(*weights))
+
+    def gated_matrix(self, gate_module: str, up_module: str) -> Matrix:
+        return self.backend.matrix(_fused(self.weight(gate_module), self.weight(up_module)), gated=True)
 
     def summed_matrix(self, module: str) -> Matrix:
         """A projection whose results are summed over the ranks. Only rank 0 has the bias, so that it counts once."""
-        if self.shard.rank == 0:
-            return self.matrix(module)
-        return self.backend.matrix(Weight(self._read("weight", module)))
+        weight = self.weight(module)
+        return self.backend.matrix(weight if self.shard.rank == 0 else Weight(weight.data))
 
-    def _weight(self, *modules: str) -> Weight:
-        data = self._read("weight", *modules)
-        if f"{modules[0]}.bias" not in self.tensors:
-            return Weight(data)
-        return Weight(data, self._read("bias", *modules))
+    def _read(self, key: str) -> Tensor:
+        return self.reader.read(self.tensors[key])
 
-    def _read(self, parameter: str, *modules: str) -> Tensor:
-        parts = [self.reader.read(self.tensors[f"{module}.{parameter}"]) for module in modules]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+def _fused(*weights: Weight) -> Weight:
+    if len(weights) == 1:
+        return weights[0]
+    data = torch.cat([weight.data for weight in weights], dim=-2)
+    biases = [weight.bias for weight in weights if weight.bias is not None]
+    return Weight(data, torch.cat(biases, dim=-1) if biases else None)

@@ -5,7 +5,7 @@ from kvbaton.engine.scheduling.cost import StepCost
 from kvbaton.engine.step import RunnerInfo
 from kvbaton.planner.simulator.machine import Machine
 from kvbaton.planner.sizing.gpus import GPUS, estimate
-from kvbaton.planner.sizing.models import PRESETS
+from kvbaton.planner.sizing.presets import PRESETS
 
 
 def config_of(**settings):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kvbaton.cli import main
-from kvbaton.planner.sizing.models import PRESETS
+from kvbaton.planner.sizing.presets import PRESETS
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.harness import NATIVE, load
 
@@ -36,7 +36,10 @@ def test_llama_3_8b(size):
     )
 
 
-@pytest.mark.parametrize(("preset", "billions"), [*zip(PRESETS, (8.03, 70.6, 7.62, 72.7, 7.24), strict=True)])
+PUBLISHED_BILLIONS = (8.03, 70.6, 7.62, 72.7, 8.19, 32.8, 30.5, 235, 7.24, 46.7, 14.66, 27.0, 20.9, 116.8)
+
+
+@pytest.mark.parametrize(("preset", "billions"), [*zip(PRESETS, PUBLISHED_BILLIONS, strict=True)])
 def test_presets_have_their_published_weights(size, preset, billions):
     assert size(preset, "--device", "h200")["weight_bytes"] / 2e9 == pytest.approx(billions, rel=0.002)
 

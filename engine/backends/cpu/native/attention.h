@@ -25,6 +25,7 @@ class Team {
       : op_(op),
         coding_(engine.pool.coding),
         rope_table_(engine.ropes[op.attention.rope].table.data()),
+        rope_shares_(engine.ropes[op.attention.rope].shares.data()),
         rope_scale_(engine.ropes[op.attention.rope].scale),
         blocks_(engine.pool, op),
         tokens_(engine.batch.tokens.data()),
@@ -104,7 +105,7 @@ class Team {
   }
 
   void start_rows() {
-    const float scale = kLog2E / std::sqrt(float(head_dim_));
+    const float scale = kLog2E / op_.attention.score_divisor;
     for (int row = 0; row < num_members_ * num_heads_; ++row) {
       const float* query = op_.x + offset(row, op_.x_width);
       float turned[kMaxHeadDim];
@@ -115,6 +116,10 @@ class Team {
       }
       softmaxes_[row].total = Floats{};
       softmaxes_[row].peak = -1e30f;  // finite, so that a span in which the row sees nothing makes no NaN
+      if (op_.bias) {                 // the row starts as if it had seen one key, with the sink logit for its score
+        softmaxes_[row].total[0] = 1;
+        softmaxes_[row].peak = op_.bias[kv_head_ * num_heads_ + row % num_heads_] * kLog2E;
+      }
     }
   }
 
@@ -130,7 +135,8 @@ class Team {
     for (int dim = 0; dim < head_dim_; dim += kLanes) {
       const Floats part = load<Floats>(query + dim);
       store_operands(center_queries_ + row * kQueryStride + dim, load<Floats>(turned + dim) * scale);
-      extra = fma(part, load<Floats>(statistics.first_center + dim) - load<Floats>(center + dim), extra);
+      const Floats apart = load<Floats>(statistics.first_center + dim) - load<Floats>(center + dim);
+      extra = fma(part, apart * load<Floats>(rope_shares_ + dim), extra);
       store(turned + dim, part / load<Floats>(statistics.gains + dim));
     }
     softmaxes_[row].first_extra = sum_of_lanes(extra) * scale * rope_scale_;
@@ -235,6 +241,7 @@ class Team {
   const Op& op_;
   const Coding coding_;
   const Bf16* rope_table_;
+  const float* rope_shares_;
   const float rope_scale_;
   const Blocks blocks_;
   const Token* tokens_;

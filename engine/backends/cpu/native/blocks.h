@@ -52,8 +52,9 @@ inline void find_angles(const Rope& rope, int position, float* angles) {
   for (int pair = 0, half = rope.num_dims() / 2; pair < half; ++pair) {
     // The angle is rounded to a float, as in training. Doubles then hide the differences between math libraries.
     const double angle = float(position) * rope.frequencies[pair];
-    angles[pair] = float(std::cos(angle)) * rope.scale;
-    angles[half + pair] = float(std::sin(angle)) * rope.scale;
+    const float scale = rope.frequencies[pair] != 0 ? rope.scale : 1;
+    angles[pair] = float(std::cos(angle)) * scale;
+    angles[half + pair] = float(std::sin(angle)) * scale;
   }
 }
 

@@ -42,36 +42,69 @@ using Bf16 = uint16_t;
 
 constexpr int kMaxHeadDim = 256;  // runtime/selection.py sends larger heads to the reference backend
 
-enum class Kind : int32_t { angles, embed, linear, gated_linear, add_linear, append, attend, keep, lookup, copy };
+enum class Kind : int32_t {
+  angles,
+  embed,
+  linear,
+  gated_linear,
+  add_linear,
+  append,
+  attend,
+  keep,
+  lookup,
+  copy,
+  add,
+  route,
+  gated_experts,
+  experts,
+  mix,
+};
 
 // One layer's attention, as `AttentionSpec` of model/spec.py has it.
 struct Attention {
   int32_t num_heads, num_kv_heads, head_dim;
   int32_t rope;  // an index into Engine::ropes
   int32_t window, sink_tokens;
+  float score_divisor;
+};
+
+// As `GateSpec` has it.
+struct Gate {
+  float slope, cubic, limit, up_offset;
+};
+
+// As `ExpertsSpec` has it.
+struct Router {
+  int32_t num_experts, num_chosen, num_groups, num_chosen_groups, sigmoid, normalizes;
+  float scale;
 };
 
 // One recorded call, as ops.py packs it. An op carries every shape that it needs, so the engine knows no model and
-// layers may differ. What a kind does not use is zero.
+// layers may differ. A kind ignores what it does not use.
 struct Op {
   const float* x;  // [rows, x_width]
   float* out;      // [rows, out_width]
   const Bf16* panels;
-  const float* bias;
+  const float* bias;  // a product's, a router's choice bias, or attention's sink logits
   const float* norm;
   const float* key_norm;
   const float* statistics;  // the layer's, if KV is quantized
   int64_t layer_offset;     // where the layer's KV starts in a block, in bytes
   Kind kind;
   int32_t x_width, out_width, vocab_size;
-  float norm_eps;
+  float norm_eps, scale;
   Attention attention;
+  Gate gate;
+  Router router;
+
+  bool is_gated() const { return kind == Kind::gated_linear || kind == Kind::gated_experts; }
 };
 
 // A rotary embedding, and the angles that the layers which use it share.
 struct Rope {
   std::vector<float> frequencies;  // radians per position, for each pair of dims
-  float scale;
+  float scale;                     // of the pairs that turn
+  std::vector<float> shares;       // for each dim, its own scale over that one
   std::vector<float> angles;  // for each token of the batch, the cosine of every pair and then the sines
   std::vector<Bf16> table;    // for quantized KV: the same for every position so far, laid out as the keys of strips
 
@@ -121,6 +154,23 @@ struct Batch {
   }
 };
 
+// What the last router chose. The products of experts have a row for each choice, sorted by expert.
+struct Routing {
+  struct Choice {
+    int32_t expert, row;
+    float weight;
+  };
+  std::vector<Choice> choices;  // each token's in turn, best first
+  std::vector<int32_t> starts;  // each expert's first row, and then the end
+  std::vector<int32_t> tokens;  // of each row
+  std::vector<float> merits;    // working memory
+};
+
+// Rows of a product that one thread copies at a time. They all meet one expert's matrix, or the only one.
+struct Band {
+  int expert, first_row, num_rows;
+};
+
 // One thread's working memory. It grows only between jobs, since a task must not throw.
 struct alignas(128) Scratch {
   struct alignas(64) Line {
@@ -162,6 +212,8 @@ struct Engine {
   const Path& path;
   Pool pool;
   Batch batch;
+  Routing routing;
+  std::vector<Band> bands;
   std::vector<Rope> ropes;
   Threads threads;
   std::vector<Scratch> scratch;

@@ -15,6 +15,7 @@
 #include "vectors.h"
 #include "tile.h"
 #include "linear.h"
+#include "experts.h"
 #include "codes.h"
 #include "blocks.h"
 #include "span.h"
@@ -28,13 +29,34 @@ inline void keep(const Batch& batch, const Op& op) {
     std::memmove(op.out + row * width, op.out + batch.outputs[row] * width, width * sizeof(float));
 }
 
+// out += scale * x, with x normalized first if there is a norm.
+inline void add(Engine& engine, const Op& op, int num_rows) {
+  const int width = op.out_width;
+  engine.for_rows(num_rows, [&](int row) {
+    const float* x = op.x + size_t(row) * width;
+    float* out = op.out + size_t(row) * width;
+    const Floats scale = splat(op.norm ? op.scale * inverse_rms(x, width, op.norm_eps) : op.scale);
+    for (int column = 0; column < width; column += kLanes) {
+      const int count = width - column;
+      Floats part = load_first(x + column, count);
+      if (op.norm) part *= load_first(op.norm + column, count);
+      store_first(out + column, fma(part, scale, load_first(out + column, count)), count);
+    }
+  });
+}
+
 inline void execute(Engine& engine, const Op& op, int num_rows) {
   switch (op.kind) {
     case Kind::angles: return compute_angles(engine, op, num_rows);
     case Kind::embed: return embed(engine, op, num_rows);
     case Kind::linear:
     case Kind::gated_linear:
+    case Kind::gated_experts:
+    case Kind::experts:
     case Kind::add_linear: return linear(engine, op, num_rows);
+    case Kind::add: return add(engine, op, num_rows);
+    case Kind::route: return route(engine, op, num_rows);
+    case Kind::mix: return mix(engine, op, num_rows);
     case Kind::append: return rotate_and_append(engine, op, num_rows);
     case Kind::attend: return attend(engine, op);
     case Kind::keep: return keep(engine.batch, op);

@@ -3,6 +3,8 @@
 // Weights are packed as [panel][pair of inputs][kPanel columns][2], so a thread reads them as one stream. A task is one
 // panel for one band of rows. Each thread keeps its own copy of the band, normalized and laid out as
 // [tile][chunk of inputs][kTileRows][kChunk], which stays in its cache while the panels pass.
+//
+// Experts' matrices follow one another, and each has bands of its own: the rows of the tokens that chose it.
 
 constexpr int kChunk = 32;
 constexpr int kBandBytes = 512 << 10;
@@ -46,13 +48,13 @@ inline void copy_row(const Op& op, int row, Operand* to) {
   }
 }
 
-KVBATON_INLINE void finish_row(const Op& op, int row, int panel, const float* sums) {
+KVBATON_INLINE void finish_row(const Op& op, int row, int panel, const float* bias, const float* sums) {
   Floats halves[2] = {load<Floats>(sums), load<Floats>(sums + kLanes)};
-  if (op.bias)
-    for (int half = 0; half < 2; ++half) halves[half] += load<Floats>(op.bias + panel * kPanel + half * kLanes);
+  if (bias)
+    for (int half = 0; half < 2; ++half) halves[half] += load<Floats>(bias + half * kLanes);
   float* out = op.out + size_t(row) * op.out_width;
-  if (op.kind == Kind::gated_linear)
-    return store_first(out + panel * kLanes, silu(halves[0]) * halves[1], op.out_width - panel * kLanes);
+  if (op.is_gated())
+    return store_first(out + panel * kLanes, gated(op.gate, halves[0], halves[1]), op.out_width - panel * kLanes);
   for (int half = 0; half < 2; ++half) {
     const int column = panel * kPanel + half * kLanes, count = op.out_width - column;
     if (op.kind == Kind::add_linear) halves[half] += load_first(out + column, count);
@@ -60,42 +62,65 @@ KVBATON_INLINE void finish_row(const Op& op, int row, int panel, const float* su
   }
 }
 
+inline void add_bands(std::vector<Band>& bands, Band all, int band_tiles) {
+  const Tiling tiling(all.num_rows);
+  const int num_bands = ceil_div(tiling.num_tiles, band_tiles);
+  for (int band = 0; band < num_bands; ++band) {
+    const int start = tiling.start(band * tiling.num_tiles / num_bands);
+    const int end = tiling.start((band + 1) * tiling.num_tiles / num_bands);
+    bands.push_back({all.expert, all.first_row + start, end - start});
+  }
+}
+
+inline void form_bands(Engine& engine, const Op& op, int num_rows, int band_tiles) {
+  engine.bands.clear();
+  if (op.kind != Kind::gated_experts && op.kind != Kind::experts)
+    return add_bands(engine.bands, {0, 0, num_rows}, band_tiles);
+  const std::vector<int32_t>& starts = engine.routing.starts;
+  for (int expert = 0; expert + 1 < int(starts.size()); ++expert)
+    add_bands(engine.bands, {expert, starts[expert], starts[expert + 1] - starts[expert]}, band_tiles);
+}
+
 inline void linear(Engine& engine, const Op& recorded, int num_rows) {
   const int depth = round_up(recorded.x_width, kChunk);
-  const int panel_outputs = recorded.kind == Kind::gated_linear ? kLanes : kPanel;
+  const int panel_outputs = recorded.is_gated() ? kLanes : kPanel;
   const int num_panels = ceil_div(recorded.out_width, panel_outputs);
   const size_t tile_size = size_t(kTileRows) * depth, panel_size = size_t(kPanel) * depth;
   const int band_tiles = std::max<int>(3, kBandBytes / (tile_size * sizeof(Operand)));
-  const Tiling tiling(num_rows);
-  const int num_bands = ceil_div(tiling.num_tiles, band_tiles);
-  engine.reserve_scratch(std::min(band_tiles, tiling.num_tiles) * tile_size * sizeof(Operand));
+  form_bands(engine, recorded, num_rows, band_tiles);
+  int most_rows = 0;
+  for (const Band& band : engine.bands) most_rows = std::max(most_rows, band.num_rows);
+  engine.reserve_scratch(Tiling(most_rows).num_tiles * tile_size * sizeof(Operand));
+  const int32_t* tokens = recorded.kind == Kind::gated_experts ? engine.routing.tokens.data() : nullptr;
 
-  engine.threads.run(num_bands * num_panels, [&](int task, int thread) {
+  engine.threads.run(int(engine.bands.size()) * num_panels, [&](int task, int thread) {
     const Op op = recorded;  // a local copy, which stores cannot alias
-    const int band = task / num_panels, panel = task % num_panels;
-    const int first_tile = band * tiling.num_tiles / num_bands;
-    const int num_tiles = (band + 1) * tiling.num_tiles / num_bands - first_tile;
+    const int band_index = task / num_panels, panel = task % num_panels;
+    const Band band = engine.bands[band_index];
+    const Tiling tiling(band.num_rows);
     Scratch& scratch = engine.scratch[thread];
     Operand* left = reinterpret_cast<Operand*>(scratch.lines.data());
-    if (scratch.holds != band) {
-      for (int tile = 0; tile < num_tiles; ++tile)
-        for (int row = 0, start = tiling.start(first_tile + tile); row < tiling.size(first_tile + tile); ++row)
-          copy_row(op, start + row, left + tile * tile_size + row * kChunk);
-      scratch.holds = band;
+    if (scratch.holds != band_index) {
+      for (int tile = 0; tile < tiling.num_tiles; ++tile)
+        for (int row = 0, start = band.first_row + tiling.start(tile); row < tiling.size(tile); ++row)
+          copy_row(op, tokens ? tokens[start + row] : start + row, left + tile * tile_size + row * kChunk);
+      scratch.holds = band_index;
     }
+    const size_t stored_panel = size_t(band.expert) * num_panels + panel;
+    const Bf16* weights = op.panels + stored_panel * panel_size;
+    const float* bias = op.bias ? op.bias + stored_panel * kPanel : nullptr;
     // A single tile is bound by memory, and prefetches just ahead of itself. Several share out the next panel.
-    const Bf16* weights = op.panels + panel * panel_size;
-    const int pace = ceil_div(kPairBytes, num_tiles);
-    uintptr_t ahead = uintptr_t(weights) + (num_tiles == 1 ? kStreamAhead : panel_size * sizeof(Bf16));
-    for (int tile = 0; tile < num_tiles; ++tile, ahead += pace * (depth / 2)) {
-      const int start = tiling.start(first_tile + tile), size = tiling.size(first_tile + tile);
+    const int pace = ceil_div(kPairBytes, tiling.num_tiles);
+    uintptr_t ahead = uintptr_t(weights) + (tiling.num_tiles == 1 ? kStreamAhead : panel_size * sizeof(Bf16));
+    for (int tile = 0; tile < tiling.num_tiles; ++tile, ahead += pace * (depth / 2)) {
+      const int start = band.first_row + tiling.start(tile), size = tiling.size(tile);
       alignas(64) float sums[kTileRows * kPanel];
       for (int row = 0; row < size; ++row) {  // the rows are too far apart for the hardware to foresee
         const uintptr_t out = uintptr_t(op.out + size_t(start + row) * op.out_width + panel * panel_outputs);
         for (size_t line = 0; line < panel_outputs * sizeof(float); line += 64) prefetch(out + line);
       }
       with_rows<Multiply>(size, left + tile * tile_size, weights, depth, ahead, pace, &sums[0]);
-      for (int row = 0; row < size; ++row) finish_row(op, start + row, panel, sums + row * kPanel);
+      for (int row = 0; row < size; ++row) finish_row(op, start + row, panel, bias, sums + row * kPanel);
     }
   });
 }
@@ -109,6 +134,7 @@ inline void embed(Engine& engine, const Op& op, int num_rows) {
     const int id = engine.batch.tokens[row].id;
     const Bf16* column = op.panels + id / kPanel * panel_size + id % kPanel * 2;
     float* out = op.out + size_t(row) * op.out_width;
-    for (int input = 0; input < op.out_width; ++input) out[input] = widen(column[input / 2 * 2 * kPanel + input % 2]);
+    for (int input = 0; input < op.out_width; ++input)
+      out[input] = widen(column[input / 2 * 2 * kPanel + input % 2]) * op.scale;
   });
 }

@@ -141,7 +141,10 @@ PyObject* add_rope(PyObject* args) {
   float scale;
   if (!PyArg_ParseTuple(args, "O&y*f", to_engine, &engine, &frequencies.view, &scale)) return nullptr;
   require(2 * frequencies.size() <= kMaxHeadDim, "head_dim is not supported");
-  engine->ropes.push_back({{frequencies.begin(), frequencies.end()}, scale, {}, {}});
+  std::vector<float> shares;
+  for (int dim = 0; dim < 2 * frequencies.size(); ++dim)
+    shares.push_back(frequencies[dim % frequencies.size()] != 0 ? 1 : 1 / scale);
+  engine->ropes.push_back({{frequencies.begin(), frequencies.end()}, scale, shares, {}, {}});
   return PyLong_FromSize_t(engine->ropes.size() - 1);
 }
 

@@ -102,9 +102,15 @@ KVBATON_INLINE Floats power_of_2(Floats x) {
   return x < -64.0f ? Floats{} : Floats(Words(power) + (Words(shifted) << 23));
 }
 
-KVBATON_INLINE Floats silu(Floats x) {
-  const Floats exponent = x * -kLog2E;
-  return x / (1.0f + power_of_2(exponent > 64.0f ? splat(64.0f) : exponent));
+KVBATON_INLINE Floats at_most(Floats x, float limit) { return x > limit ? splat(limit) : x; }
+
+// 1 / sigmoid(x).
+KVBATON_INLINE Floats inverse_sigmoid(Floats x) { return 1.0f + power_of_2(at_most(x * -kLog2E, 64.0f)); }
+
+KVBATON_INLINE Floats gated(const Gate& gate, Floats gates, Floats ups) {
+  gates = at_most(gates, gate.limit);
+  ups = -at_most(-at_most(ups, gate.limit), gate.limit);
+  return gates / inverse_sigmoid(gates * (gate.slope + gate.cubic * gates * gates)) * (ups + gate.up_offset);
 }
 
 // What RMS normalization multiplies by.

@@ -1,0 +1,38 @@
+"""Which experts each token chooses, in plain torch. It never reads a value, so a graph can capture it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..model.spec import ExpertsSpec
+from .base import Experts, Weight
+
+
+class Choices(NamedTuple):
+    experts: Tensor  # [tokens, chosen]
+    weights: Tensor  # the same shape, in float32
+
+
+def route(x: Tensor, experts: Experts[Weight]) -> Choices:
+    spec = experts.spec
+    router = experts.router
+    logits = functional.linear(x.float(), router.data.float(), None if router.bias is None else router.bias.float())
+    scores = logits.sigmoid() if spec.sigmoid else logits.softmax(dim=-1)
+    merits = scores if experts.choice_bias is None else scores + experts.choice_bias
+    if spec.num_chosen_groups < spec.num_groups:
+        merits = _within_best_groups(merits, spec)
+    chosen = merits.topk(spec.num_chosen).indices
+    weights = scores.gather(1, chosen)
+    if spec.normalizes:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    return Choices(chosen, weights * spec.scale)
+
+
+def _within_best_groups(merits: Tensor, spec: ExpertsSpec) -> Tensor:
+    groups = merits.view(len(merits), spec.num_groups, -1)
+    group_merits = groups.topk(2).values.sum(dim=-1)
+    worst = group_merits.topk(spec.num_groups - spec.num_chosen_groups, largest=False).indices
+    penalties = torch.zeros_like(group_merits).scatter_(1, worst, -torch.inf)
+    return (groups + penalties[..., None]).flatten(1)

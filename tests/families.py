@@ -1,0 +1,81 @@
+"""A tiny checkpoint of each family, saved by transformers itself, with awkward sizes and every weight random."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from tests.checkpoints import EOS_ID, write_tokenizer
+
+COMMON = {
+    "vocab_size": 275,
+    "hidden_size": 72,
+    "intermediate_size": 86,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 1,
+    "eos_token_id": EOS_ID,
+    "pad_token_id": None,
+}
+BIASED = {"attention_bias": True}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.17, "residual_multiplier": 0.6, "logits_scaling": 2.5}
+EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
+SLIDING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA3 = SLIDING | {"query_pre_attn_scalar": 27, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0 + index / 8 for index in range(12)],
+    "long_factor": [1.0 + index for index in range(12)],
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
+
+# By `model_type`. A multimodal model has the settings of its text model and of its vision model.
+FAMILIES = {
+    "gemma3": ({"model_type": "gemma3_text", **GEMMA3}, {"model_type": "siglip_vision_model", **VISION}),
+    "gemma3_text": GEMMA3 | BIASED | {"final_logit_softcapping": 4.0},
+    "glm4_moe": BIASED
+    | {"use_qk_norm": True, "moe_intermediate_size": 22, "n_shared_experts": 2, "routed_scaling_factor": 1.5}
+    | {"n_routed_experts": 20, "n_group": 5, "topk_group": 2, "num_experts_per_tok": 5},
+    "gpt_oss": SLIDING | EXPERTS | {"swiglu_limit": 1.5},
+    "granite": GRANITE | BIASED | {"mlp_bias": True},
+    "granitemoe": GRANITE | EXPERTS | {"tie_word_embeddings": True},
+    "llama": BIASED | {"mlp_bias": True},
+    "mistral": {"sliding_window": 21},
+    "mistral3": ({"model_type": "mistral", "sliding_window": None}, {"model_type": "pixtral", **VISION}),
+    "mixtral": EXPERTS,
+    "phi3": {"hidden_size": 192, "head_dim": 32, "original_max_position_embeddings": 8, "rope_parameters": LONGROPE},
+    "qwen2": SLIDING | {"use_sliding_window": True},
+    "qwen3": BIASED,
+    "qwen3_moe": {"num_experts": 19, "num_experts_per_tok": 4, "moe_intermediate_size": 34, "mlp_only_layers": [1]},
+}
+
+
+def saved_checkpoint(folder, family, **overrides):
+    settings = FAMILIES[family]
+    if isinstance(settings, tuple):
+        text, vision = settings
+        config = AutoConfig.for_model(family, text_config=COMMON | text | overrides, vision_config=dict(vision))
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | settings | overrides))
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(_random_like(name, tensor, generator))
+    model.bfloat16().save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
+
+
+def _random_like(name, tensor, generator):
+    """Large enough that attention is sharp, and that each part of the model shows in the logits."""
+    noise = torch.randn(tensor.shape, generator=generator)
+    if "norm" in name:
+        return tensor + 0.2 * noise  # around whichever value changes nothing
+    if "sinks" in name:
+        return 2 + noise
+    if "bias" in name:
+        return 0.2 * noise
+    gain = 3 if "embed" in name or "lm_head" in name else 1.3
+    return gain * tensor.shape[-1] ** -0.5 * noise
