@@ -74,7 +74,7 @@ class DecodeScheduler:
         if self._job_item_must_yield():
             return False
         growing = [sequence for sequence in decoding if self._blocks.is_full(sequence)]
-        return len(growing) <= self._blocks.pool.num_free
+        return self._blocks.can_all_grow(len(growing))
 
     def plan(self, budget: Budget) -> DecodePlan:
         plan = DecodePlan()
@@ -86,8 +86,8 @@ class DecodeScheduler:
             if not budget.has_time and plan.sequences and plan.sequences[-1].priority.background:
                 break  # job items only fill the step, though one always runs
             if self._blocks.is_full(sequence):
-                self._free_a_block(sequence, plan)
-                if not self._blocks.pool.num_free:
+                self._make_room_to_grow(sequence, plan)
+                if not self._blocks.can_grow(sequence):
                     break
                 self._blocks.grow(sequence)
             budget.take_token(sequence.num_scheduled)
@@ -103,9 +103,9 @@ class DecodeScheduler:
             return False
         return decoding[-1].priority.background and not blocked[0].priority.background
 
-    def _free_a_block(self, sequence: Sequence, plan: DecodePlan) -> None:
-        """Preempt the sequences behind this one, from the last, until a block is free or none is left."""
-        while not self._blocks.pool.num_free and self._queues.decode[-1] is not sequence:
+    def _make_room_to_grow(self, sequence: Sequence, plan: DecodePlan) -> None:
+        """Preempt the sequences behind this one, from the last, until it can grow or none is left."""
+        while not self._blocks.can_grow(sequence) and self._queues.decode[-1] is not sequence:
             self._preempt_last(plan)
 
     def _preempt_last(self, plan: DecodePlan) -> None:

@@ -55,8 +55,9 @@ class Row(Struct, frozen=True):
     """One sequence's share of a step: a chunk of its prompt, or one token to decode.
 
     The runner writes KV for positions `start` to `start + len(token_ids)` and attends to all that come before.
-    Position p is slot `p % block_size` of `blocks[p // block_size]`. The table may be longer than needed. Where a
-    block lies wholly outside `RunnerInfo.window` and the sinks, its entry names some other sequence's block.
+    Position p is slot `p % block_size` of `blocks[p // block_size]`. With several groups of layers, the table has
+    an entry for each in turn wherever it would have one. It may be longer than needed. Where a block lies wholly
+    outside its layers' window and the sinks, its entry names some other sequence's block.
     """
 
     sequence_id: SequenceId
@@ -118,6 +119,8 @@ class RunnerInfo(Struct, frozen=True):
     max_draft_tokens: int = 0  # in one row; above 0 only with a depth of 1
     window: int | None = None  # the widest, if every layer slides: how many positions a token sees, its own included
     sink_tokens: int = 0  # how many first positions every token sees besides
+    num_groups: int = 1  # of layers, each with its own blocks. If there are several, the first is of full layers
+    group_window: int | None = None  # of all the other groups
     num_shared_cores: int = 0  # that it and its neighbours take turns on. Its step costs are then for all of them
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
     num_layers: int = 1
@@ -130,6 +133,18 @@ class RunnerInfo(Struct, frozen=True):
         return self.num_shared_cores > 0
 
     @property
+    def slides(self) -> bool:
+        """Whether any blocks are freed as they leave a window."""
+        return self.window is not None or self.num_groups > 1
+
+    @property
+    def num_moving_blocks(self) -> int:
+        """Of a group that slides: the most that its sinks, its window and a chunk can touch."""
+        width = self.window or self.group_window or 0
+        num_sink_blocks = num_blocks_for(self.sink_tokens, self.block_size)
+        return num_sink_blocks + num_blocks_for(width + self.chunk_tokens, self.block_size) + 1
+
+    @property
     def max_length(self) -> int | None:
         """The longest sequence that the pool can run. None if it can run any, as the window fits."""
         if self.window is not None:
@@ -137,7 +152,8 @@ class RunnerInfo(Struct, frozen=True):
             num_window_blocks = num_blocks_for(self.window - 1, self.block_size)
             if num_sink_blocks + num_window_blocks < self.num_blocks:
                 return None
-        return self.num_blocks * self.block_size
+        beside_windows = self.num_blocks - (self.num_groups - 1) * self.num_moving_blocks
+        return max(self.num_blocks // self.num_groups, beside_windows) * self.block_size
 
 
 class Runner(Protocol):

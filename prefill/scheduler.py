@@ -116,7 +116,7 @@ class PrefillScheduler:
         """A windowed prompt's table runs out when the blocks that left its window are still held by others."""
         if not self._blocks.is_full(sequence) or sequence.num_in_flight or sequence in plan.chunks:
             return
-        if self._blocks.pool.num_free:
+        if self._blocks.can_grow(sequence):
             self._blocks.grow(sequence)
         elif self._blocks.num_admitted > 1:  # alone, it only has to wait for copies to end
             self._set_status(sequence, Status.WAITING)

@@ -22,6 +22,8 @@ BIASED = {"attention_bias": True}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.17, "residual_multiplier": 0.6, "logits_scaling": 2.5}
 EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
 SLIDING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+# Two full layers and three sliding ones, so that the last group has room to spare.
+GROUPED = {"num_hidden_layers": 5, "layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]}
 GEMMA3 = SLIDING | {"query_pre_attn_scalar": 27, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 LONGROPE = {
     "rope_type": "longrope",
@@ -34,7 +36,7 @@ VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num
 # By `model_type`. A multimodal model has the settings of its text model and of its vision model.
 FAMILIES = {
     "gemma3": ({"model_type": "gemma3_text", **GEMMA3}, {"model_type": "siglip_vision_model", **VISION}),
-    "gemma3_text": GEMMA3 | BIASED | {"final_logit_softcapping": 4.0},
+    "gemma3_text": GEMMA3 | GROUPED | BIASED | {"final_logit_softcapping": 4.0},
     "glm4_moe": BIASED
     | {"use_qk_norm": True, "moe_intermediate_size": 22, "n_shared_experts": 2, "routed_scaling_factor": 1.5}
     | {"n_routed_experts": 20, "n_group": 5, "topk_group": 2, "num_experts_per_tok": 5},

@@ -42,7 +42,7 @@ def with_helpers(
 def _can_be_pipelined(route: Route, state: RequestState) -> bool:
     """Nobody waits for a job item, scores need every position's last layer, and a window frees blocks on the way."""
     info = route.prefill_worker.info
-    if state.request.background or state.request.score_prompt or info.window is not None:
+    if state.request.background or state.request.score_prompt or info.slides:
         return False
     has_several_chunks = len(state.tokens) - route.num_cached_tokens > info.chunk_tokens
     return has_several_chunks and info.num_residual_blocks > 0

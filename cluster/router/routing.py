@@ -109,11 +109,12 @@ class RouteEstimator:
         self._num_horizon_tokens = min(state.num_tokens_left - 1, _DECODE_HORIZON_TOKENS)
         any_worker = next(iter(workers))  # all have the same block size and window
         self._block_size = any_worker.info.block_size
+        self._window = any_worker.window
 
         self._prompts_under_way = prompts_under_way(workers)
 
         keys = state.keys
-        self.keys_in_window = any_worker.window.in_window(keys, self._num_tokens)
+        self.keys_in_window = self._window.in_window(keys, self._num_tokens)
         self._reusable_keys = [] if state.request.score_prompt else keys[: (self._num_tokens - 1) // self._block_size]
         matches = num_matching_in_each([worker.index for worker in workers], self._reusable_keys)
         self._num_cached = dict(zip(workers, matches, strict=True))
@@ -125,7 +126,9 @@ class RouteEstimator:
         for num_cached in set(matches):
             start = self._start_after(num_cached, num_cached, 0.0, None)
             self._starts[num_cached] = self._or_fetching(start, num_cached, num_on_peer, costs.block_ms, peer)
-            self._handoff_ms[num_cached] = min(len(keys) - num_cached, len(self.keys_in_window)) * costs.block_ms
+            self._handoff_ms[num_cached] = (
+                self._window.num_places(num_cached, len(keys), self._num_tokens) * costs.block_ms
+            )
 
     # The kinds of route.
 
@@ -240,8 +243,8 @@ class RouteEstimator:
     def _start_after(
         self, num_cached: int, num_blocks: int, block_ms: float, peer: WorkerState | None
     ) -> _PrefillStart:
-        fetch_ms = min(num_blocks - num_cached, len(self.keys_in_window)) * block_ms
         num_skipped = num_blocks * self._block_size
+        fetch_ms = self._window.num_places(num_cached, num_blocks, num_skipped) * block_ms
         compute_ms = self._costs.step.of_row(num_skipped, self._num_tokens - num_skipped)
         return _PrefillStart(fetch_ms + compute_ms, num_skipped, peer)
 

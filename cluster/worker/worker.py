@@ -19,7 +19,7 @@ from ...engine.scheduling.budget import Budget
 from ...engine.scheduling.cost import CostFit
 from ...engine.scheduling.queues import SequenceQueues
 from ...engine.scheduling.sequence import Handoff, Sequence, Status
-from ...engine.step import Row, RowResult, RunnerInfo, SequenceId, StepPlan, WorkerId
+from ...engine.step import BlockId, Row, RowResult, RunnerInfo, SequenceId, StepPlan, WorkerId
 from ...prefill.prefixes import PrefixFinder
 from ...prefill.scheduler import PrefillScheduler
 from ...prefill.stages import Stages
@@ -134,13 +134,11 @@ class Worker:
             previous_rows = {sequence: index for index, sequence in enumerate(self._launched[-1].sequences)}
 
         rows = []
-        copies = []
+        copies: list[tuple[BlockId, BlockId]] = []
         for sequence, count in num_tokens.items():
             block_ids = self._blocks.block_ids(sequence)
             rows.append(sequence.schedule(count, block_ids, previous_rows.get(sequence), num_drafts.get(sequence, 0)))
-            copy = self._blocks.pending_copy(sequence)
-            if copy is not None:
-                copies.append(copy)
+            copies += self._blocks.pending_copies(sequence)
 
         plan = StepPlan(tuple(rows), tuple(self._retired), tuple(copies))
         self._retired.clear()
@@ -219,7 +217,7 @@ class Worker:
         if sequence.num_in_flight:
             return
         if self._tiers.enabled:
-            self._fetcher.touch(sequence.keys)
+            self._fetcher.touch(self._blocks.window.in_window(sequence.keys, position=0))
         self._stages.remove(sequence)
         self._blocks.release(sequence)
         self._draft_policy.remove(sequence)

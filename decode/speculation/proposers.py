@@ -27,7 +27,7 @@ def load_proposer(checkpoint: Checkpoint, config: Config, placement: Placement) 
         return propose_by_lookup if config.speculation.draft else None
     kv = Kv(block_size=config.kv.block_size, memory=_DRAFT_POOL_BYTES[placement.device])
     runner = load_runner(
-        draft,
+        replace(draft, spec=replace(draft.spec, groups_layers=False)),  # its contexts keep every block anyway
         config.model_copy(update={"kv": kv, "tensor_parallel": 1, "max_model_len": None}),
         replace(placement, group=None),
         lambda num_bytes: torch.zeros(num_bytes, dtype=torch.uint8, device=placement.device),

@@ -7,7 +7,7 @@ A backend picks three types, which the decoder passes along and never looks into
   until the next call of the method that made it.
 - `Step`: whatever the backend prepares once from a `Batch`.
 
-Each operation is given the shapes that it needs, so layers may differ. A `layer` is a place in a block of KV.
+Each operation is given the shapes that it needs, so layers may differ. A `layer` indexes `KvLayout.places`.
 
 No result may depend on what a slot held before the sequence wrote it: blocks are reused without being cleared.
 """
@@ -146,4 +146,4 @@ class Backend(Protocol[Matrix, Value, Step]):
         """[tokens, vocabulary] in float32, from some rows of a run's result. Valid until the next call."""
 
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """A copy of the keys and values in a sequence's first blocks, each [slots, KV heads, head_dim]."""
+        """A copy of the keys and values that a sequence's table names, each [slots, KV heads, head_dim]."""

@@ -66,7 +66,7 @@ class Codec:
     def views(self, pool: Tensor) -> tuple[Tensor, Tensor]:
         """The torch backends' block: packed codes of [layer, key or value, slot, KV head, byte], then their scales."""
         layout = self.layout
-        shape = (layout.num_layers, 2, layout.block_size, layout.num_kv_heads)
+        shape = (layout.block_depth, 2, layout.block_size, layout.num_kv_heads)
         code_bytes = torch.Size(shape).numel() * layout.head_dim * self.bits // 8
         codes = pool[:, :code_bytes].view(len(pool), *shape, -1)
         scales = pool[:, code_bytes:].view(torch.bfloat16).view(len(pool), *shape)
@@ -94,7 +94,8 @@ class Codec:
 
     def lookup(self, layer: int, pool: Tensor, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
         """A sequence's first blocks, decoded, from a pool that is laid out as `views` says."""
-        packed, scales = (part[list(blocks), layer].transpose(1, 2).flatten(0, 1) for part in self.views(pool))
+        where = self.layout.blocks_of(layer, blocks), self.layout.places[layer].depth
+        packed, scales = (part[where].transpose(1, 2).flatten(0, 1) for part in self.views(pool))
         return self.decode(layer, torch.arange(len(packed), device=pool.device), self.unpack(packed), scales)
 
     def pack(self, codes: Tensor) -> Tensor:

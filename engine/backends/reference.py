@@ -36,7 +36,7 @@ class _Rotation:
 class _Row:
     tokens: slice  # its place in the batch
     start: int  # the position of its first token
-    blocks: Tensor  # the block and the slot of each position, up to its last token
+    blocks: Tensor  # [groups, positions]: the block and the slot of each position, up to its last token
     slots: Tensor
 
 
@@ -46,7 +46,7 @@ class _Step:
     positions: Tensor
     outputs: Tensor
     rows: list[_Row]
-    blocks: Tensor  # where each token's KV goes
+    blocks: Tensor  # [groups, tokens]: where each token's KV goes
     slots: Tensor
     rotations: dict[RopeSpec, _Rotation]
 
@@ -132,11 +132,12 @@ class ReferenceBackend:
             keys = self.norm(keys, norms.key)
         rotation = step.rotations[spec.rope]
         kv = torch.stack([rotation.apply(keys), values], dim=1)
+        group, depth = self._layout.places[layer]
         if self._codec is not None:
             codes, scales = self._codec.encode(layer, step.positions, kv)
-            self._scales[step.blocks, layer, :, step.slots] = scales
+            self._scales[step.blocks[group], depth, :, step.slots] = scales
             kv = self._codec.pack(codes)
-        self._kv[step.blocks, layer, :, step.slots] = kv
+        self._kv[step.blocks[group], depth, :, step.slots] = kv
         return rotation.apply(queries)
 
     def attend(
@@ -164,7 +165,7 @@ class ReferenceBackend:
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
         if self._codec is not None:
             return self._codec.lookup(layer, self._pool, blocks)
-        keys, values = self._kv[list(blocks), layer].unbind(1)
+        keys, values = self._kv[self._layout.blocks_of(layer, blocks), self._layout.places[layer].depth].unbind(1)
         return keys.flatten(0, 1), values.flatten(0, 1)
 
     def _prepare(self, batch: Batch) -> _Step:
@@ -174,22 +175,24 @@ class ReferenceBackend:
         )
         block_size = self._layout.block_size
         rows = []
-        for table, (first, end) in zip(tables, pairwise(batch.row_starts.tolist()), strict=True):
+        for table, (first, end) in zip(tables.unbind(1), pairwise(batch.row_starts.tolist()), strict=True):
             start = int(batch.positions[first])
             context = torch.arange(start + end - first, device=self._device)
-            rows.append(_Row(slice(first, end), start, table[context // block_size], context % block_size))
-        blocks = torch.cat([row.blocks[row.start :] for row in rows])
+            rows.append(_Row(slice(first, end), start, table[:, context // block_size], context % block_size))
+        blocks = torch.cat([row.blocks[:, row.start :] for row in rows], dim=1)
         rotations = {}
         for rope, rotary in self._rotaries.items():
             rotations[rope] = _Rotation(*rotary.table(positions)[:, None].chunk(2, dim=-1))
         return _Step(token_ids, positions, outputs, rows, blocks, positions % block_size, rotations)
 
-    def _read(self, layer: int, positions: Tensor, blocks: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
-        """The keys, and the values, in some slots."""
-        kv = self._kv[blocks, layer, :, slots]
+    def _read(self, layer: int, row: _Row, positions: Tensor) -> tuple[Tensor, ...]:
+        """The keys, and the values, at some of a row's positions."""
+        group, depth = self._layout.places[layer]
+        where = row.blocks[group, positions], depth, slice(None), row.slots[positions]
+        kv = self._kv[where]
         if self._codec is None:
             return kv.unbind(1)
-        decoded = self._codec.decode(layer, positions, self._codec.unpack(kv), self._scales[blocks, layer, :, slots])
+        decoded = self._codec.decode(layer, positions, self._codec.unpack(kv), self._scales[where])
         return tuple(part.to(self.residual_dtype) for part in decoded)
 
     def _attend_row(
@@ -201,7 +204,7 @@ class ReferenceBackend:
         window_start = max(0, row.start + 1 - window)  # of the row's first token
         positions = torch.arange(end, device=self._device)
         seen = torch.cat([positions[: min(num_sinks, window_start)], positions[window_start:]])
-        keys, values = self._read(layer, seen, row.blocks[seen], row.slots[seen])
+        keys, values = self._read(layer, row, seen)
         distance = positions[row.start :, None] - seen
         mask = (distance >= 0) & ((distance < window) | (seen < num_sinks))
         if sink_logits is not None:  # one more key and value of zeros, whose whole score comes from the mask
@@ -222,6 +225,6 @@ class ReferenceBackend:
 
 def unquantized_view(pool: Tensor, layout: KvLayout) -> Tensor:
     """A pool of the torch backends as [block, layer, key or value, slot, KV head, dim]."""
-    shape = (len(pool), layout.num_layers, 2, layout.block_size, layout.num_kv_heads, layout.head_dim)
+    shape = (len(pool), layout.block_depth, 2, layout.block_size, layout.num_kv_heads, layout.head_dim)
     dtype: torch.dtype = getattr(torch, layout.dtype)
     return pool.view(dtype).view(shape)

@@ -25,6 +25,13 @@ def _hash_block(parent: bytes, tokens: Sequence[int]) -> BlockKey:
     return BlockKey(hashlib.sha256(parent + encoded).digest())
 
 
+def group_key(key: BlockKey, group: int) -> BlockKey:
+    """The key of the block that a group of layers has for the same tokens. The first group's is `key` itself."""
+    if not group:
+        return key
+    return BlockKey(key[:-2] + (int.from_bytes(key[-2:]) ^ group).to_bytes(2))
+
+
 class KeyChain:
     """The keys of one growing list of tokens. Each full block is hashed once."""
 

@@ -1,7 +1,17 @@
-"""How many bytes KV takes. A block holds the keys and values of a shard's layers for `block_size` tokens."""
+"""How many bytes KV takes, and where each layer's lies.
 
+A block holds the keys and values of one *group* of layers for `block_size` tokens. Most models are a single group. If
+some layers slide and others do not, the full ones are group 0, and the sliding ones are dealt into further groups of
+that size. So all blocks are equal and come from one pool, yet a sliding layer's can be freed as they leave the window.
+
+    layers   s s s s s F s s s s s F s s
+    group    1 1 2 2 3 0 3 4 4 5 5 0 6 6
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ..errors import StartError
 from ..model.shard import Shard
@@ -9,6 +19,11 @@ from ..model.shard import Shard
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 CODE_BITS = {"fp8": 8, "int8": 8, "int4": 4, "int2": 2}
 SCALE_BYTES = 2  # each quantized key and value has one bfloat16 scale
+
+
+class LayerPlace(NamedTuple):
+    group: int
+    depth: int  # which of a block's layers
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,35 @@ class KvLayout:
     def quantized(self) -> bool:
         return self.kv_dtype != "auto"
 
+    @cached_property
+    def group_window(self) -> int | None:
+        """The window of every group but the first, if there are several."""
+        windows = [layer.attention.window for layer in self.shard.layer_specs]
+        if None not in windows or not self.shard.model.groups_layers:
+            return None
+        return max(filter(None, windows), default=None)
+
+    @cached_property
+    def places(self) -> tuple[LayerPlace, ...]:
+        """One for each of the shard's layers."""
+        slides = [bool(self.group_window and layer.attention.window) for layer in self.shard.layer_specs]
+        full_first = sorted(range(len(slides)), key=slides.__getitem__)
+        group_size = slides.count(False)
+        return tuple(LayerPlace(*divmod(full_first.index(layer), group_size)) for layer in range(len(slides)))
+
+    @cached_property
+    def num_groups(self) -> int:
+        return 1 + max(place.group for place in self.places)
+
+    @cached_property
+    def block_depth(self) -> int:
+        """How many layers a block has room for."""
+        return 1 + max(place.depth for place in self.places)
+
+    def blocks_of(self, layer: int, table: Sequence[int]) -> list[int]:
+        """The entries of a sequence's table that hold one layer."""
+        return list(table[self.places[layer].group :: self.num_groups])
+
     @property
     def num_layers(self) -> int:
         return len(self.shard.layers)
@@ -55,24 +99,30 @@ class KvLayout:
         return self.head_dim * DTYPE_BYTES[self.dtype]
 
     @property
+    def layer_bytes(self) -> int:
+        """The bytes of one layer's keys and values, for one token."""
+        return 2 * self.num_kv_heads * self.vector_bytes
+
+    @property
     def token_bytes(self) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.vector_bytes
+        return self.num_layers * self.layer_bytes
 
     @property
     def block_bytes(self) -> int:
-        return self.block_size * self.token_bytes
+        return self.block_size * self.block_depth * self.layer_bytes
 
     def num_residual_blocks(self, dtype: str) -> int:
         """About how many blocks the residuals of one block's tokens take, between two stages of a pipeline."""
         return -(-self.shard.model.hidden_size * DTYPE_BYTES[dtype] // self.token_bytes)
 
     def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)
+        """Those of all groups, if none has been freed."""
+        return -(-num_tokens // self.block_size) * self.num_groups
 
     def blocks_in(self, num_bytes: int) -> int:
-        if num_bytes < self.block_bytes:
+        if num_bytes < self.blocks_for(1) * self.block_bytes:
             raise StartError(
                 f"the KV pool would have {max(num_bytes, 0):,} bytes, but one block of {self.block_size} tokens takes "
-                f"{self.block_bytes:,}: raise kv.memory, or run fewer workers on this device"
+                f"{self.blocks_for(1) * self.block_bytes:,}: raise kv.memory, or run fewer workers on this device"
             )
         return num_bytes // self.block_bytes

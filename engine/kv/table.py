@@ -17,13 +17,7 @@ class BlockCopy(NamedTuple):
 class BlockTable:
     """Only `BlockManager` reads or changes one."""
 
-    blocks: list[BlockId]
-    skipped: range  # the entries of `blocks` that have left the window
-    pending_copy: BlockCopy | None = None  # of a fork's tail, which the sequence's next step makes
-
-    @property
-    def held(self) -> list[BlockId]:
-        held = [*self.blocks[: self.skipped.start], *self.blocks[self.skipped.stop :]]
-        if self.pending_copy is not None:
-            held.append(self.pending_copy.source)
-        return held
+    blocks: list[BlockId]  # by place, as window.py counts them
+    skipped: range  # the indices that have left the window
+    spare: list[BlockId]  # reserved for the full group's later entries, while sliding groups keep the table short
+    pending_copies: tuple[BlockCopy, ...] = ()  # of a fork's tail, which the sequence's next step makes

@@ -1,48 +1,70 @@
-"""Which of a sequence's blocks attention still reads. Where every layer slides, a table skips those that nobody reads:
+"""Which of a sequence's blocks attention still reads. A group of layers that slides skips those that nobody reads:
 
-blocks   | sinks |----- skipped -----|---- window ----|-- still to write --|
+    blocks   | sinks |----- skipped -----|---- window ----|-- still to write --|
+
+A table has an entry for each group at each *index*, which is a block's worth of tokens. An entry's *place* is
+`index * num_groups + group`. So with one group, as in most models, the two are the same.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from itertools import takewhile
 
 from ..step import RunnerInfo
-from .keys import BlockKey, num_blocks_for
-
-_Item = TypeVar("_Item")
+from .keys import BlockKey, group_key, num_blocks_for
 
 
 class Window:
     def __init__(self, info: RunnerInfo) -> None:
-        self._width = info.window
+        self._width = info.window or info.group_window
         self._block_size = info.block_size
         self._num_sink_blocks = num_blocks_for(info.sink_tokens, info.block_size)
-        self.slides = info.window is not None
-        self.max_blocks = info.num_blocks  # in one table; a longer prompt reuses those that leave the window
-        if info.window is not None:
-            num_moving = num_blocks_for(info.window + info.chunk_tokens, info.block_size) + 1
-            self.max_blocks = min(info.num_blocks, self._num_sink_blocks + num_moving)
+        self.slides = info.slides
+        self.num_groups = info.num_groups
+        self.num_full_groups = 1 if info.window is None else 0  # the others slide
+        self.max_blocks = info.num_blocks  # that one group holds; a longer prompt reuses those that leave the window
+        if info.slides:
+            self.max_blocks = min(info.num_blocks, info.num_moving_blocks)
 
     def skipped(self, position: int) -> range:
-        """The blocks that no token from `position` on reads."""
+        """The indices at which no token from `position` on reads a sliding group's block."""
         first_seen = 0 if self._width is None else (position + 1 - self._width) // self._block_size
         return range(self._num_sink_blocks, max(self._num_sink_blocks, first_seen))
 
-    def in_window(self, items: Sequence[_Item], position: int) -> list[_Item]:
-        """Given one item for each block, the items of the blocks that tokens from `position` on still read."""
+    def places(self, length: int, skipped: range) -> list[int]:
+        """Those that are read, among the first `length` indices."""
+        step = self.num_groups
+        start, stop, end = (min(index, length) * step for index in (skipped.start, skipped.stop, length))
+        of_full_group = range(start, stop, step) if self.num_full_groups else ()
+        return [*range(start), *of_full_group, *range(stop, end)]
+
+    def num_places(self, first: int, end: int, position: int) -> int:
+        """How many blocks, from index `first` up to `end`, tokens from `position` on still read."""
         skipped = self.skipped(position)
-        return [*items[: skipped.start], *items[skipped.stop :]]
+        num_skipped = max(0, min(end, skipped.stop) - max(first, skipped.start))
+        return (end - first) * self.num_groups - num_skipped * (self.num_groups - self.num_full_groups)
+
+    def keyed_places(self, keys: Sequence[BlockKey], position: int) -> dict[int, BlockKey]:
+        """Given a key for each index, the key at each place that tokens from `position` on still read."""
+        step = self.num_groups
+        places = self.places(len(keys), self.skipped(position))
+        return {place: group_key(keys[place // step], place % step) for place in places}
+
+    def in_window(self, keys: Sequence[BlockKey], position: int) -> list[BlockKey]:
+        """The keys of `keyed_places`."""
+        return list(self.keyed_places(keys, position).values() if self.slides else keys)
 
     def longest_hit(self, keys: Sequence[BlockKey], has: Callable[[BlockKey], bool]) -> int:
-        """The longest prefix, in blocks, that a sequence could skip. `has` tells which keys are cached."""
-        num_leading = next((index for index, key in enumerate(keys) if not has(key)), len(keys))
-        if not self.slides or num_leading < self._num_sink_blocks:
-            return num_leading
-        # A longer prefix will do if the window before its end is whole. Try each end, from the last.
-        end = len(keys)
-        for index in reversed(range(num_leading, end)):
+        """The longest prefix, in indices, that a sequence could skip. `has` tells which keys are cached."""
+        needed_whole = keys if self.num_full_groups else keys[: self._num_sink_blocks]
+        num_leading = len(list(takewhile(has, needed_whole)))
+        end = num_leading if num_leading < len(needed_whole) else len(keys)
+        if not self.slides:
+            return end
+        # A prefix will do if the window before its end is whole. Try each end, from the last.
+        sliding_groups = range(self.num_full_groups, self.num_groups)
+        for index in reversed(range(end)):
             if index < self.skipped(end * self._block_size).stop:
                 break
-            if not has(keys[index]):
+            if not all(has(group_key(keys[index], group)) for group in sliding_groups):
                 end = index
         return end

@@ -15,7 +15,7 @@ from .tensors import split_among_ranks
 @dataclass(frozen=True)
 class Shard:
     model: ModelSpec
-    layers: range  # of the model's layers. A block of KV, and so a backend, counts them from 0
+    layers: range  # of the model's layers. `KvLayout`, and so a backend, counts them from 0
     rank: int
     num_ranks: int
 

@@ -133,6 +133,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None  # a logit x then becomes cap * tanh(x / cap)
+    groups_layers: bool = True  # sliding layers beside full ones get blocks of their own, as kv/layout.py says
 
     @property
     def window(self) -> int | None:

@@ -20,12 +20,14 @@ def fingerprint(
     weights_identity: str | int, layout: KvLayout, kv_format: str, calibration_token_ids: tuple[int, ...]
 ) -> bytes:
     """`kv_format` is the backend's. The calibration's tokens count only if KV is quantized."""
-    layout_entry = {
+    layout_entry: dict[str, object] = {
         "spec": _shard_entry(layout.shard),
         "dtype": layout.dtype,
         "block_size": layout.block_size,
         "kv_dtype": layout.kv_dtype,
     }
+    if layout.num_groups > 1:
+        layout_entry["places"] = layout.places
     entries: list[object] = [weights_identity, layout_entry, kv_format, layout.shard.num_ranks]
     if layout.quantized:
         entries += [Codec.VERSION, calibration_token_ids]

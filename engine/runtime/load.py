@@ -145,7 +145,8 @@ def _run_largest_step(runner: ModelRunner) -> None:
     """A full batch with a whole chunk and the costliest sampling, in which every table names block 0 alone."""
     sample = SampleRequest(Sampling(temperature=1.0, top_p=0.5, num_logprobs=1), 0)
     lengths = [1] * (runner.info.max_batch - 1) + [runner.info.chunk_tokens]
-    rows = tuple(Row(SequenceId(-1), 0, (0,) * length, (BlockId(0),) * length, sample) for length in lengths)
+    table = (BlockId(0),) * runner.info.num_groups
+    rows = tuple(Row(SequenceId(-1), 0, (0,) * length, table * length, sample) for length in lengths)
     runner.launch(StepPlan(rows))
     runner.collect()
 
@@ -166,6 +167,8 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
         depth=2 if can_overlap_steps else 1,
         window=shard.model.window,
         sink_tokens=shard.model.sink_tokens,
+        num_groups=selection.layout.num_groups,
+        group_window=selection.layout.group_window,
         num_shared_cores=selection.num_shared_cores,
         notices=selection.notices,
         vocab_size=shard.model.vocab_size,

@@ -90,7 +90,7 @@ class ModelRunner:
 
     def logits(self, plan: StepPlan) -> Tensor:
         """Run a plan without sampling, and return the logits of each row's last position, or of all that it scores."""
-        return self._decoder.logits(self._decoder.run(Batch.of(plan.rows, self.info.block_size))).clone()
+        return self._decoder.logits(self._decoder.run(self._batch(plan.rows))).clone()
 
     def lookup(self, layer: int, blocks: Sequence[BlockId], num_tokens: int) -> tuple[Tensor, Tensor]:
         """The rotated keys and the values of a sequence's first tokens, each [tokens, KV heads, head_dim]."""
@@ -114,7 +114,7 @@ class ModelRunner:
         return hidden
 
     def _batch(self, rows: Sequence[Row]) -> Batch:
-        batch = Batch.of(rows, self.info.block_size)
+        batch = Batch.of(rows, self.info.block_size, self.info.num_groups)
         carried_from = {index: row.carried_from for index, row in enumerate(rows) if row.carried_from is not None}
         if not carried_from:
             return batch

@@ -3,13 +3,13 @@
 A sequence gets room for all its known tokens and some growth, or nothing. It is admitted only if that leaves a
 block to spare for each admitted sequence that may outgrow its table, so admission seldom causes a preemption.
 
-Under a window a table holds only the blocks in the window, and at most `Window.max_blocks` of them to begin with.
+A group of layers that slides holds only the blocks in the window, and at most `Window.max_blocks` to begin with.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from ..kv.keys import BlockKey, num_blocks_for
+from ..kv.keys import BlockKey, group_key, num_blocks_for
 from ..kv.pool import BlockPool
 from ..kv.table import NOT_HELD, BlockCopy, BlockTable
 from ..kv.window import Window
@@ -33,6 +33,7 @@ class BlockManager:
         self.pool = pool
         self.block_size = info.block_size
         self.window = Window(info)
+        self._num_groups = info.num_groups
         self._info = info
         self._on_written = on_written
         self._tables: dict[Sequence, BlockTable] = {}
@@ -47,15 +48,20 @@ class BlockManager:
 
     def holds(self) -> Iterator[BlockId]:
         for table in self._tables.values():
-            yield from table.held
+            yield from self._held(table)
+
+    def _held(self, table: BlockTable) -> list[BlockId]:
+        places = self.window.places(len(table.blocks) // self._num_groups, table.skipped)
+        sources = [copy.source for copy in table.pending_copies]
+        return [*map(table.blocks.__getitem__, places), *table.spare, *sources]
 
     # What a step needs of a table.
 
     def block_ids(self, sequence: Sequence) -> tuple[BlockId, ...]:
         return tuple(self._tables[sequence].blocks)
 
-    def pending_copy(self, sequence: Sequence) -> BlockCopy | None:
-        return self._tables[sequence].pending_copy
+    def pending_copies(self, sequence: Sequence) -> tuple[BlockCopy, ...]:
+        return self._tables[sequence].pending_copies
 
     # Admission.
 
@@ -71,51 +77,48 @@ class BlockManager:
 
         skipped = self.window.skipped(start)
         num_slots = min(len(sequence.tokens) + GROWTH_TOKENS, sequence.max_slots)
-        length = min(num_blocks_for(num_slots, self.block_size), self.window.max_blocks + len(skipped))
+        whole_length = num_blocks_for(num_slots, self.block_size)
+        length = min(whole_length, self.window.max_blocks + len(skipped))
+        places = self.window.places(length, skipped)
         shared = self._find_shared(sequence, start, incoming)
-        num_blank = length - len(skipped) - len(shared)
+        num_blank = len(places) - len(shared) + (whole_length - length) * self.window.num_full_groups
         growing = [other for other in self._tables if self._capacity(other) < other.max_slots]
-        if not self.pool.can_acquire(list(shared.values()), num_blank + len(growing)):
+        if not self.pool.can_acquire(list(shared.values()), num_blank + len(growing) * self._num_groups):
             return False
 
         self.pool.acquire(list(shared.values()))
         blank = iter(self.pool.acquire((), num_blank))
-        blocks = []
-        for index in range(length):
-            if index in skipped:
-                blocks.append(NOT_HELD)
-            elif index in shared:
-                blocks.append(shared[index])
-            else:
-                blocks.append(next(blank))
-        self._tables[sequence] = BlockTable(blocks, skipped)
+        blocks = [NOT_HELD] * (length * self._num_groups)
+        for place in places:
+            blocks[place] = shared[place] if place in shared else next(blank)
+        self._tables[sequence] = BlockTable(blocks, skipped, spare=list(blank))
         return True
 
     def _find_shared(self, sequence: Sequence, start: int, incoming: Mapping[BlockKey, BlockId]) -> dict[int, BlockId]:
-        """The blocks before `start` that need no blank one, by their index in the table."""
-        keys = sequence.keys
+        """The blocks before `start` that need no blank one, by their place in the table."""
         shared = {}
-        for index in self.window.in_window(range(start // self.block_size), start):
-            block = self.pool.find(keys[index])
+        for place, key in self.window.keyed_places(sequence.keys[: start // self.block_size], start).items():
+            block = self.pool.find(key)
             if block is None:
-                block = incoming.get(keys[index])
+                block = incoming.get(key)
             if block is not None:
-                shared[index] = block
+                shared[place] = block
         return shared
 
     def missing_blocks(self, sequence: Sequence, keys: list[BlockKey], num_tokens: int) -> Iterator[MissingBlock]:
         """What has to be fetched before an admitted sequence can skip its first `num_tokens`, which have these keys."""
         blocks = self._tables[sequence].blocks
-        for index in self.window.in_window(range(len(keys)), num_tokens):
-            if self.pool.find(keys[index]) != blocks[index]:
-                yield MissingBlock(keys[index], blocks[index], min((index + 1) * self.block_size, num_tokens))
+        for place, key in self.window.keyed_places(keys, num_tokens).items():
+            if self.pool.find(key) != blocks[place]:
+                end = (place // self._num_groups + 1) * self.block_size
+                yield MissingBlock(key, blocks[place], min(end, num_tokens))
 
     def release(self, sequence: Sequence) -> None:
         """Take back the sequence's table, if it has one. Full blocks stay cached, so starting again is often cheap."""
         assert sequence.num_in_flight == 0
         table = self._tables.pop(sequence, None)
         if table is not None:
-            self.pool.release(table.held)
+            self.pool.release(self._held(table))
         sequence.rewind()
 
     # Growth.
@@ -128,13 +131,22 @@ class BlockManager:
         """Whether the sequence's next token needs another block."""
         return sequence.num_scheduled == self._capacity(sequence)
 
+    def can_grow(self, sequence: Sequence) -> bool:
+        return self.pool.num_free >= self._num_groups - bool(self._tables[sequence].spare)
+
+    def can_all_grow(self, num_sequences: int) -> bool:
+        return self.pool.num_free >= num_sequences * self._num_groups
+
     def grow(self, sequence: Sequence) -> None:
-        self._tables[sequence].blocks += self.pool.acquire((), 1)
+        """Add a block for each group."""
+        table = self._tables[sequence]
+        reserved = [table.spare.pop()] if table.spare else []
+        table.blocks += reserved + self.pool.acquire((), self._num_groups - len(reserved))
 
     def make_room(self, sequence: Sequence, num_tokens: int) -> int:
         """Grow a table towards that many more tokens, using only blocks that nobody may need. Returns how many fit."""
         end = min(sequence.num_scheduled + num_tokens, sequence.max_slots)
-        while self._capacity(sequence) < end and self.pool.num_free > len(self._tables):
+        while self._capacity(sequence) < end and self.can_all_grow(len(self._tables) + 1):
             self.grow(sequence)
         return min(end, self._capacity(sequence)) - sequence.num_scheduled
 
@@ -145,10 +157,11 @@ class BlockManager:
         sequence.num_computed += num_tokens
         for index in range(first, sequence.num_computed // self.block_size):
             if not sequence.is_helper:
-                self.publish(table.blocks[index], sequence.keys[index])
-        if table.pending_copy is not None:
-            self.pool.release([table.pending_copy.source])
-            table.pending_copy = None
+                for group, block in enumerate(self._at(table, index)):
+                    self.publish(block, group_key(sequence.keys[index], group))
+        if table.pending_copies:
+            self.pool.release([copy.source for copy in table.pending_copies])
+            table.pending_copies = ()
         if self.window.slides:
             self._slide(sequence, table)
 
@@ -156,13 +169,18 @@ class BlockManager:
         first = table.skipped.stop
         table.skipped = self.window.skipped(sequence.num_computed)
         for index in range(first, table.skipped.stop):
-            self.pool.release([table.blocks[index]])
-            table.blocks[index] = NOT_HELD
-            if self._capacity(sequence) < len(sequence.tokens) and self.pool.num_free:
-                self.grow(sequence)  # before anybody else takes the block
+            for place in range(index * self._num_groups + self.window.num_full_groups, (index + 1) * self._num_groups):
+                self.pool.release([table.blocks[place]])
+                table.blocks[place] = NOT_HELD
+            if self._capacity(sequence) < len(sequence.tokens) and self.can_grow(sequence):
+                self.grow(sequence)  # before anybody else takes the blocks
 
     def _capacity(self, sequence: Sequence) -> int:
-        return len(self._tables[sequence].blocks) * self.block_size
+        return len(self._tables[sequence].blocks) // self._num_groups * self.block_size
+
+    def _at(self, table: BlockTable, index: int) -> list[BlockId]:
+        """Each group's block."""
+        return table.blocks[index * self._num_groups : (index + 1) * self._num_groups]
 
     # Caching.
 
@@ -173,9 +191,9 @@ class BlockManager:
 
     def publish_prompt(self, sequence: Sequence) -> None:
         """Cache every block of a computed prompt, the tail too. The sequence must write no more."""
-        pairs = list(zip(self._tables[sequence].blocks, sequence.keys_with_tail, strict=True))
-        for block, key in self.window.in_window(pairs, sequence.num_computed):
-            self.pool.publish(block, key)
+        blocks = self._tables[sequence].blocks
+        for place, key in self.window.keyed_places(sequence.keys_with_tail, sequence.num_computed).items():
+            self.pool.publish(blocks[place], key)
 
     def protect(self, sequence: Sequence) -> None:
         """Evict the blocks of the sequence's prompt last, until `unprotect`, as another worker is to fetch them."""
@@ -192,13 +210,16 @@ class BlockManager:
         """Let forks copy the sequence's tail as it is now. It goes on writing there, but only to later slots."""
         index, num_tail_tokens = divmod(sequence.num_computed, self.block_size)
         if sequence.request.forks and num_tail_tokens:
-            self.pool.publish(self._tables[sequence].blocks[index], sequence.fork_key(sequence.num_computed))
+            key = sequence.fork_key(sequence.num_computed)
+            for group, block in enumerate(self._at(self._tables[sequence], index)):
+                self.pool.publish(block, group_key(key, group))
 
-    def find_tail(self, sequence: Sequence) -> BlockId | None:
-        """A shared tail that has all of the sequence's last block but its last token."""
+    def find_tail(self, sequence: Sequence) -> list[BlockId] | None:
+        """A shared tail, with a block for each group, that has all of the sequence's last block but its last token."""
         for key in sequence.fork_keys:
-            if key in self.pool:
-                return self.pool.find(key)
+            blocks = self.pool.lookup(group_key(key, group) for group in range(self._num_groups))
+            if len(blocks) == self._num_groups:
+                return blocks
         return None
 
     def copy_tail(self, sequence: Sequence) -> None:
@@ -210,6 +231,6 @@ class BlockManager:
         if tail is None:
             return
         table = self._tables[sequence]
-        self.pool.acquire([tail])
-        table.pending_copy = BlockCopy(tail, table.blocks[index])
+        self.pool.acquire(tail)
+        table.pending_copies = tuple(map(BlockCopy, tail, self._at(table, index)))
         sequence.num_computed = len(sequence.tokens) - 1

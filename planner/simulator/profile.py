@@ -127,7 +127,7 @@ def _runner_info(config: Config, spec: ModelSpec, status: Mapping[str, Any]) -> 
     is_native = workers[0]["backend"].startswith("cpu")
     num_cores = max(1, host.num_cores() // config.tensor_parallel)
     as_served = spec.narrowed(config.kv.window, config.kv.sink_tokens)
-    shard = Shard.of(spec, num_ranks=config.tensor_parallel)
+    shard = Shard.of(as_served, num_ranks=config.tensor_parallel)
     layout = KvLayout(shard, "bfloat16", workers[0]["block_size"], config.kv.dtype)
     return RunnerInfo(
         backend=workers[0]["backend"],
@@ -138,6 +138,8 @@ def _runner_info(config: Config, spec: ModelSpec, status: Mapping[str, Any]) -> 
         chunk_tokens=config.chunk_tokens or defaults.CHUNK_TOKENS[device],
         window=as_served.window,
         sink_tokens=as_served.sink_tokens,
+        num_groups=layout.num_groups,
+        group_window=layout.group_window,
         num_layers=layout.num_layers,
         num_residual_blocks=layout.num_residual_blocks("float32" if is_native else "bfloat16"),
         num_shared_cores=num_cores if config.cores == "shared" and is_native else 0,
@@ -154,7 +156,7 @@ def _run_bursts(target: Target, info: RunnerInfo, max_length: int, num_workers: 
     shapes += [(info.max_batch // 8, chunk)]
     for wanted_rows, wanted_tokens in shapes:
         num_rows = max(1, wanted_rows)
-        room = min(max_length, info.num_blocks // num_rows * info.block_size) - _OUTPUT_TOKENS
+        room = min(max_length, info.num_blocks // info.num_groups // num_rows * info.block_size) - _OUTPUT_TOKENS
         if room <= 0:
             continue
         num_tokens = min(max(1, wanted_tokens), room)
@@ -187,7 +189,7 @@ def _fit_machine(info: RunnerInfo, max_length: int, alone: list[_Burst], togethe
         crowding=crowding,
         overlap=overlap,
         entry_ms=entry_ms,
-        shares_reads=info.backend.startswith("cpu") and info.window is None,
+        shares_reads=info.backend.startswith("cpu") and not info.slides,
     )
 
 

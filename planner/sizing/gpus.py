@@ -76,7 +76,11 @@ def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
     expert_weights = num_expert_weights(shard)
     token_weights = layer_weights - expert_weights * (1 - shard.model.chosen_share)  # that one token meets
     head_weights = num_head_weights(shard)
-    num_query_dims = sum(layer.attention.num_heads * layer.attention.head_dim for layer in shard.layer_specs)
+    attention = shard.layer_specs[0].attention
+    key_ms = layout.layer_bytes * byte_ms  # in one layer
+    pair_ms = 4 * attention.num_heads * attention.head_dim * operation_ms / _ATTENTION_SHARE
+    # The layers of later groups are taken to have a whole window before them, whatever the context.
+    num_window_keys = (layout.num_layers - layout.block_depth) * (layout.group_window or 0)
 
     num_ranks = shard.num_ranks
     num_all_reduces = 2 * layout.num_layers if num_ranks > 1 else 0
@@ -84,12 +88,14 @@ def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
     ring_bytes = num_all_reduces * shard.model.hidden_size * number_bytes * 2 * (num_ranks - 1) / num_ranks
 
     read_ms = (layer_weights + head_weights) * number_bytes * byte_ms
+    sampling_ms = 2 * head_weights * operation_ms / _MATRIX_SHARE + shard.model.vocab_size * _LOGIT_BYTES * byte_ms
+    products_ms = 2 * token_weights * operation_ms / _MATRIX_SHARE + ring_bytes / link_bytes_s(gpu) * 1000
     return StepCost(
         base_ms=read_ms + layout.num_layers * _LAYER_MS + num_all_reduces * _ALL_REDUCE_MS,
-        row_ms=2 * head_weights * operation_ms / _MATRIX_SHARE + shard.model.vocab_size * _LOGIT_BYTES * byte_ms,
-        token_ms=2 * token_weights * operation_ms / _MATRIX_SHARE + ring_bytes / link_bytes_s(gpu) * 1000,
-        key_ms=layout.token_bytes * byte_ms,
-        pair_ms=4 * num_query_dims * operation_ms / _ATTENTION_SHARE,
+        row_ms=sampling_ms + num_window_keys * key_ms,
+        token_ms=products_ms + num_window_keys * pair_ms,
+        key_ms=layout.block_depth * key_ms,
+        pair_ms=layout.block_depth * pair_ms,
         experts_ms=expert_weights * number_bytes * byte_ms,
         chosen_share=shard.model.chosen_share,
     )
@@ -116,6 +122,8 @@ def estimate(spec: ModelSpec, config: Config, gpu: Gpu) -> Machine:
         chunk_tokens=defaults.chunk_tokens(config, "cuda"),
         window=layout.shard.model.window,
         sink_tokens=layout.shard.model.sink_tokens,
+        num_groups=layout.num_groups,
+        group_window=layout.group_window,
         num_layers=layout.num_layers,
         num_residual_blocks=layout.num_residual_blocks(layout.dtype),
         chosen_share=spec.chosen_share,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...engine import defaults
 from ...engine.config import Config
 from ...engine.errors import RequestError, StartError
+from ...engine.kv.keys import num_blocks_for
 from ...engine.kv.layout import CODE_BITS, KvLayout
 from ...engine.model.spec import ModelSpec
 from . import gpus
@@ -122,8 +123,8 @@ def _changes(spec: ModelSpec, config: Config, batch: Batch) -> Iterator[_Change]
     yield _Change(f"a shared prefix of {num_shared:,} tokens", layout, replace(batch, num_shared_tokens=num_shared))
 
     example_window = batch.num_tokens // 4
-    if model.window:
-        yield _Change(f"no window, where it has {model.window:,} tokens", unwindowed, unshared)
+    if own_window := model.window or layout.group_window:
+        yield _Change(f"no window, where it has {own_window:,} tokens", unwindowed, unshared)
     elif example_window:
         windowed = _with_model(layout, model.narrowed(example_window, sink_tokens=0))
         yield _Change(f"kv.window: {example_window}", windowed, unshared)
@@ -158,24 +159,28 @@ def _num_blocks(layout: KvLayout, config: Config, device: Device) -> int:
         num_bytes = gpus.pool_bytes(layout, config, device.memory_bytes)
     else:
         num_bytes = defaults.cpu_pool_bytes(layout, config, device.memory_bytes)
-    if num_bytes < layout.block_bytes:
+    if num_bytes < layout.blocks_for(1) * layout.block_bytes:
         return 0
     return layout.blocks_in(num_bytes)
 
 
 def _fit(layout: KvLayout, config: Config, device: Device, batch: Batch) -> _Fit:
-    # A sequence holds its first `num_sink_blocks`, and those from `window_start` up to `end`.
-    model = layout.shard.model
-    end = layout.blocks_for(batch.num_tokens)
-    window_start = 0
-    if model.window:
-        window_start = max(0, batch.num_tokens - model.window) // layout.block_size
-    num_sink_blocks = min(window_start, layout.blocks_for(model.sink_tokens))
-
-    prefix_end = batch.num_shared_tokens // layout.block_size  # only whole blocks are shared
-    num_shared = min(num_sink_blocks, prefix_end) + max(0, prefix_end - window_start)
-    num_own = num_sink_blocks + end - window_start - num_shared
+    windows = [layout.shard.model.window] + [layout.group_window] * (layout.num_groups - 1)
+    num_shared, num_own = map(sum, zip(*(_blocks_of_group(layout, window, batch) for window in windows), strict=True))
     return _Fit(
         batch_bytes=(num_shared + num_own * batch.num_sequences) * layout.block_bytes,
         largest_batch=max(0, (_num_blocks(layout, config, device) - num_shared) // num_own),
     )
+
+
+def _blocks_of_group(layout: KvLayout, window: int | None, batch: Batch) -> tuple[int, int]:
+    """How many a sequence shares, and how many it has to itself."""
+    # It holds its first `num_sink_blocks`, and those from `window_start` up to `end`.
+    size = layout.block_size
+    end = num_blocks_for(batch.num_tokens, size)
+    window_start = max(0, batch.num_tokens - window) // size if window else 0
+    num_sink_blocks = min(window_start, num_blocks_for(layout.shard.model.sink_tokens, size))
+
+    prefix_end = batch.num_shared_tokens // size  # only whole blocks are shared
+    num_shared = min(num_sink_blocks, prefix_end) + max(0, prefix_end - window_start)
+    return num_shared, num_sink_blocks + end - window_start - num_shared

@@ -1,6 +1,7 @@
 """Every family gives the same tokens and logprobs, bit for bit, whatever the cluster does."""
 
 import asyncio
+import dataclasses
 
 import pytest
 from msgspec.structs import replace
@@ -27,7 +28,8 @@ REQUESTS += [Request(tuple(tokens(5, 37)), 20, replace(SAMPLED, seed=seed), fork
 @pytest.mark.parametrize("family", FAMILIES)
 def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(saved, family):
     checkpoint, _ = open_checkpoint(str(saved(family)))
-    pool_bytes = 18 * KvLayout(Shard.of(checkpoint.spec), "bfloat16", 16).block_bytes
+    layout = KvLayout(Shard.of(checkpoint.spec), "bfloat16", 16)
+    pool_bytes = (14 + 4 * layout.num_groups) * layout.block_bytes
 
     async def each_alone_and_cold():
         async with running(checkpoint, "a") as (driver, _):
@@ -52,3 +54,31 @@ def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(saved, family):
             assert (await driver.status())["totals"]["replays"]
 
     asyncio.run(check(asyncio.run(each_alone_and_cold())))
+
+
+@pytest.mark.parametrize("nodes", ["aa", "ab"], ids=["shared memory", "gloo"])
+def test_sliding_layers_hold_and_hand_over_one_window(saved, nodes):
+    checkpoint, _ = open_checkpoint(str(saved("gemma3_text")))
+    block_bytes = KvLayout(Shard.of(checkpoint.spec), "bfloat16", 16).block_bytes
+    request = Request(tuple(tokens(1, 40 * 16)), 5, SAMPLED)
+
+    async def answer(nodes, num_blocks, checkpoint=checkpoint):
+        settings = {"chunk_tokens": 32, "kv": {"block_size": 16, "memory": num_blocks * block_bytes}}
+        async with running(checkpoint, nodes, **settings) as (driver, _):
+            return await answers(driver, [request]), (await driver.status())["totals"]["blocks_moved"]
+
+    in_one_group = dataclasses.replace(checkpoint, spec=dataclasses.replace(checkpoint.spec, groups_layers=False))
+    expected, _ = asyncio.run(answer("a", 200, in_one_group))
+    assert asyncio.run(answer(nodes, 50)) == (expected, 40 + 2)  # all three groups whole would be 120 blocks
+
+
+def test_a_draft_model_with_sliding_layers_changes_nothing(saved, monkeypatch):
+    checkpoint, _ = open_checkpoint(str(saved("gemma3_text")))
+    monkeypatch.setattr("kvbaton.decode.speculation.policy._RETRY_STEPS", 1)  # on a tiny model, drafting never pays
+
+    async def answer(checkpoint, **settings):
+        async with running(checkpoint, "a", **settings) as (driver, _):
+            return await answers(driver, REQUESTS[2:4])
+
+    drafting = dataclasses.replace(checkpoint, draft=checkpoint)
+    assert asyncio.run(answer(drafting, speculation={"draft": "tiny"})) == asyncio.run(answer(checkpoint))

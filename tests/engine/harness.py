@@ -96,7 +96,8 @@ def unlike_layers(folder, token_ids):
 def tables(runner, *lengths, seed=0):
     """Disjoint, shuffled blocks for sequences of these lengths."""
     free = random.Random(seed).sample(range(runner.info.num_blocks), runner.info.num_blocks)
-    return [tuple(free.pop() for _ in range(0, length, runner.info.block_size)) for length in lengths]
+    sizes = [-(-length // runner.info.block_size) * runner.info.num_groups for length in lengths]
+    return [tuple(free.pop() for _ in range(size)) for size in sizes]
 
 
 def row(token_ids, blocks, start=0, end=None):

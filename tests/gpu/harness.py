@@ -32,7 +32,8 @@ def load_opened(checkpoint, *, kv=None, share=1.0, group=None, allocate=poisoned
 def shard_of(*attentions, hidden_size=8, mlp_width=8, max_positions=8):
     """A model with a layer for each attention spec."""
     layers = tuple(LayerSpec(attention, MlpSpec(mlp_width)) for attention in attentions)
-    return Shard.of(ModelSpec(8, max_positions, hidden_size, layers, tensor_table(8, hidden_size, layers), 1e-5))
+    tensors = tensor_table(8, hidden_size, layers)
+    return Shard.of(ModelSpec(8, max_positions, hidden_size, layers, tensors, 1e-5, groups_layers=False))
 
 
 def chosen(wanted, dtype, head_dim, block_size, kv_dtype="auto"):

@@ -7,7 +7,7 @@ from kvbaton.engine.backends.base import Weight
 from kvbaton.engine.backends.cuda import device, grouped
 from kvbaton.engine.errors import StartError
 from kvbaton.engine.model import calibration
-from tests.engine.harness import logits, oracle, prompt
+from tests.engine.harness import logits, oracle, prompt, tables
 from tests.families import FAMILIES, saved_checkpoint
 
 from .harness import assert_close, load
@@ -18,7 +18,8 @@ TOKENS = prompt(10)  # the interpreter is slow, but this is past the window of a
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits(saved, gpu, family):
     runner = load(saved(family), dtype="float32", max_batch=1, kv={"block_size": 5})
-    found = [logits(runner, TOKENS[:9], (2, 1)), logits(runner, TOKENS, (2, 1), start=9)]
+    (blocks,) = tables(runner, len(TOKENS))
+    found = [logits(runner, TOKENS[:9], blocks), logits(runner, TOKENS, blocks, start=9)]
     assert_close(torch.cat(found), oracle(saved(family), TOKENS, attention="eager"), "float32")
     assert gpu is None or gpu.num_replays == 1
 
@@ -41,10 +42,11 @@ def test_flash_attention_is_refused_for_sink_logits(saved, machine, tmp_path):
         load(saved("gpt_oss"), attention="flash-attn")
 
 
-def test_quantized_kv_under_a_scaled_partial_rope(saved, gpu, monkeypatch):
+@pytest.mark.parametrize("family", ["phi3", "gemma3"], ids=["a scaled partial rope", "groups of layers"])
+def test_quantized_kv(saved, gpu, monkeypatch, family):
     monkeypatch.setattr(calibration, "_MAX_TOKENS", 12 if gpu else 320)  # the interpreter is slow
-    runner = load(saved("phi3"), dtype="float32", max_batch=1, kv={"dtype": "int8"})
-    assert_close(logits(runner, TOKENS, (1,)), oracle(saved("phi3"), TOKENS), "bfloat16")
+    runner = load(saved(family), dtype="float32", max_batch=1, kv={"dtype": "int8"})
+    assert_close(logits(runner, TOKENS), oracle(saved(family), TOKENS), "bfloat16")
 
 
 @pytest.mark.parametrize("counts", [(0, 17, 0, 1, 16), (130, 0, 65)], ids=["small tiles", "large tiles"])

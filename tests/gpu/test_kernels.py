@@ -78,7 +78,7 @@ def check_attention(kind, spans, dtype, block_size, heads, kv_heads, dim, window
         pool[where] = randn(len(seen), 2, kv_heads, dim, dtype=dtype)
     inputs = stage(Batch.of(rows, block_size), block_size)
     queries = 2 * randn(len(inputs.token_ids), heads, dim, dtype=dtype)
-    for attend, group in ((kind.singles, inputs.singles), (kind.chunks, inputs.chunks)):
+    for attend, group in ((kind.singles, inputs.groups[0].singles), (kind.chunks, inputs.groups[0].chunks)):
         arguments = (queries[group.tokens], pool[:, 1, 0], pool[:, 1, 1])
         expected = dense_attention(*arguments, group.starts, group.lengths, group.tables, window)
         close(attend(*arguments, group, AttentionSpec(heads, kv_heads, dim, RopeSpec(()), window)), expected, dtype)

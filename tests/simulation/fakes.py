@@ -2,6 +2,7 @@
 
 Each slot of the fake pool holds a fingerprint of the prefix that wrote it, and the next token is a hash of all that is
 read through the block table. A slot that has only some layers, or a residual, also says how many layers wrote it.
+A later group of layers holds a fingerprint of the first group's slot, which every token checks across its window.
 """
 
 from collections import OrderedDict, deque
@@ -78,8 +79,26 @@ class FakeModel:
     def written_blocks(self, plan):
         size = self.info.block_size
         ranges = ((row, range(row.start, row.start + len(row.token_ids) + row.max_draft_tokens)) for row in plan.rows)
-        written = [block for row, positions in ranges for block in {row.blocks[p // size] for p in positions}]
+        written = [
+            block
+            for row, positions in ranges
+            for group in range(self.info.num_groups)
+            for block in {self._table(row, group)[p // size] for p in positions}
+        ]
         return written + [block for row in plan.rows if row.stage for block in row.stage.residual_blocks]
+
+    def _table(self, row, group):
+        return row.blocks[group :: self.info.num_groups]
+
+    def _run_sliding_groups(self, row, slots):
+        size = self.info.block_size
+        for group in range(1, self.info.num_groups):
+            table = self._table(row, group)
+            for position in range(max(0, row.start + 1 - self.info.group_window), len(slots)):
+                block, value = self.memory[table[position // size]], fingerprint(slots[position], group)
+                if position >= row.start:
+                    block[position % size] = value
+                assert block[position % size] == value, "a sliding layer read the wrong slot"
 
     def run(self, plan):
         drafts = [self._propose(row) for row in plan.rows]
@@ -131,7 +150,8 @@ class FakeModel:
         if row.stage:
             return self._run_stage(row)
         size = self.info.block_size
-        slots = [value for block in row.blocks for value in self.memory[block]][: row.start]
+        table = self._table(row, 0)
+        slots = [value for block in table for value in self.memory[block]][: row.start]
         assert all(slots[p] != GARBAGE for p in seen(row.start + 1, self.info)[:-1]), (
             "read a slot that nothing had written"
         )
@@ -140,7 +160,8 @@ class FakeModel:
         self.num_tokens_run += len(tokens)
         for position, token in enumerate(tokens, start=row.start):
             slots.append(fingerprint(slots[-1] if slots else 0, token))
-            self.memory[row.blocks[position // size]][position % size] = slots[-1]
+            self.memory[table[position // size]][position % size] = slots[-1]
+        self._run_sliding_groups(row, slots)
         scores = tuple(Logprobs(-float(token), ()) for token in row.score_ids)
         if row.sample is None:
             return RowResult(scores=scores)

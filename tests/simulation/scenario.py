@@ -18,6 +18,7 @@ RATIOS = ["1:1", "1:2", "2:1", "1:3", "3:1", "colocated"]
 FIRST_SEED_WITH_PRIORITIES = 200
 FIRST_SEED_WITH_PIPELINES = 250
 FIRST_SEED_WITH_NEIGHBOURS = 400
+FIRST_SEED_WITH_GROUPS = 1000
 
 
 def run(seed):
@@ -38,6 +39,9 @@ def run(seed):
         info |= {"num_blocks": rng.choice([160, 400]) // info["block_size"], "chunk_tokens": rng.choice([1, 3, 8])}
     if seed >= FIRST_SEED_WITH_NEIGHBOURS:
         info |= {"num_shared_cores": rng.choice([0, 0, 2, 5])}
+    if seed >= FIRST_SEED_WITH_GROUPS and "window" not in info and rng.random() < 0.8:
+        info |= {"num_groups": rng.choice([2, 2, 3, 5]), "group_window": rng.choice([2, 3, 8, 13])}
+        info["num_blocks"] = max(info["num_blocks"], rng.choice([3, 6, 12]) * info["num_groups"])
     world = World(
         seed,
         num_nodes=rng.choice([1, 2, 99]),

@@ -4,16 +4,22 @@ import pytest
 
 from kvbaton.cluster.router.attempts import Attempts
 from kvbaton.cluster.worker import worker
+from kvbaton.engine.kv import window
+from kvbaton.engine.scheduling import block_manager
 from kvbaton.engine.scheduling.block_manager import BlockManager
 from kvbaton.transfer.fetch.copies import CopyTable
 from kvbaton.transfer.fetch.fetcher import Fetcher
 
-from .scenario import FIRST_SEED_WITH_NEIGHBOURS, FIRST_SEED_WITH_PRIORITIES, run
+from .scenario import FIRST_SEED_WITH_GROUPS, FIRST_SEED_WITH_NEIGHBOURS, FIRST_SEED_WITH_PRIORITIES, run
 
 
 @pytest.mark.parametrize(
     "seed",
-    [*range(FIRST_SEED_WITH_PRIORITIES + 50), *range(FIRST_SEED_WITH_NEIGHBOURS, FIRST_SEED_WITH_NEIGHBOURS + 50)],
+    [
+        *range(FIRST_SEED_WITH_PRIORITIES + 50),
+        *range(FIRST_SEED_WITH_NEIGHBOURS, FIRST_SEED_WITH_NEIGHBOURS + 50),
+        *range(FIRST_SEED_WITH_GROUPS, FIRST_SEED_WITH_GROUPS + 80),
+    ],
 )
 def test_seed(seed):
     assert run(seed).router.idle
@@ -87,6 +93,13 @@ def failure_of(seed):
 def test_a_planted_bug_is_caught_by_its_own_symptom(plant, symptom, monkeypatch):
     plant(monkeypatch)
     assert any(symptom in failure_of(seed) for seed in range(1000))
+
+
+def test_groups_that_share_a_key_are_caught(monkeypatch):
+    for module in (block_manager, window):
+        monkeypatch.setattr(module, "group_key", lambda key, group: key)
+    seeds = range(FIRST_SEED_WITH_GROUPS, FIRST_SEED_WITH_GROUPS + 80)
+    assert any("a sliding layer read the wrong slot" in failure_of(seed) for seed in seeds)
 
 
 def test_the_seeds_take_every_way_between_statuses(monkeypatch):

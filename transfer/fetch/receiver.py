@@ -82,7 +82,7 @@ class Receiver:
     def admit(self, sequence: Sequence, keys: list[BlockKey], num_tokens: int, peer: WorkerId | None) -> bool:
         """Give the sequence its blocks, if there is room. Its first `num_tokens`, with these keys, will be fetched."""
         block_size = self._blocks.block_size
-        full_keys = keys[: num_tokens // block_size]
+        full_keys = self._blocks.window.in_window(keys[: num_tokens // block_size], num_tokens)
         incoming = {key: self._shareable[key].block for key in full_keys if key in self._shareable}
         if not self._blocks.admit(sequence, num_tokens, incoming):
             return False

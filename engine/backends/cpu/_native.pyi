@@ -21,6 +21,13 @@ def attach(
     /,
 ) -> None: ...
 def prepare(
-    engine: object, token_ids: Buffer, positions: Buffer, row_starts: Buffer, tables: Buffer, outputs: Buffer, /
+    engine: object,
+    token_ids: Buffer,
+    positions: Buffer,
+    row_starts: Buffer,
+    tables: Buffer,
+    outputs: Buffer,
+    num_groups: int,
+    /,
 ) -> None: ...
 def run(engine: object, ops: Buffer, num_rows: int, /) -> None: ...

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...kv.layout import KvLayout
 from ...model.spec import SILU, AttentionSpec, GateSpec, RopeSpec
 from ...placement import Placement
+from ...step import BlockId, Row, SequenceId
 from ..base import Experts, Norm, QkNorms, Weight
 from ..batch import Batch
 from ..codec import Codec
@@ -181,12 +182,11 @@ class CpuBackend:
         if not 0 <= layer < layout.num_layers:
             raise IndexError(f"there is no layer {layer}")
         if self._codec is not None:
-            return decode_strips(self._codec, layer, self._pool[list(blocks)], self._num_lanes)
+            return decode_strips(self._codec, layer, self._pool[layout.blocks_of(layer, blocks)], self._num_lanes)
         # The op reads a token's KV by its position, so the batch is one row with a token for every slot.
-        num_slots = len(blocks) * layout.block_size
-        positions = np.arange(num_slots, dtype=np.int32)
-        row_starts = np.array([0, num_slots], np.int32)
-        self._prepare(Batch(np.zeros_like(positions), positions, row_starts, np.array([blocks], np.int32), positions))
+        num_slots = len(blocks) // layout.num_groups * layout.block_size
+        row = Row(SequenceId(-1), 0, (0,) * num_slots, tuple(map(BlockId, blocks)))
+        self._prepare(Batch.of([row], layout.block_size, layout.num_groups))
         kv = torch.empty(num_slots, 2, layout.num_kv_heads, layout.head_dim)
         kv_layer = self._kv_layer(layer, layout.shard.layer_specs[layer].attention)
         _native.run(self._engine, pack_op(Kind.LOOKUP, out=kv.flatten(1), layer=kv_layer), num_slots)
@@ -197,6 +197,7 @@ class CpuBackend:
 
     def _kv_layer(self, layer: int, spec: AttentionSpec) -> KvLayer:
         max_positions = self._layout.shard.model.max_positions
+        place = self._layout.places[layer]
         shape = AttentionShape(
             num_heads=spec.num_heads,
             num_kv_heads=spec.num_kv_heads,
@@ -204,12 +205,13 @@ class CpuBackend:
             rope=self._rope_ids[spec.rope],
             window=min(spec.window or max_positions, max_positions),  # a setting may be too large for an int32
             sink_tokens=min(spec.sink_tokens, max_positions),
+            group=place.group,
             score_divisor=spec.score_divisor,
         )
         # The pool gives the size, not the layout: calibration attaches an unquantized pool for a quantized layout.
-        layer_bytes = self._pool.shape[1] // self._layout.num_layers
+        layer_bytes = self._pool.shape[1] // self._layout.block_depth
         statistics = self._codec.statistics[layer] if self._codec else None
-        return KvLayer(shape, layer * layer_bytes, statistics)
+        return KvLayer(shape, place.depth * layer_bytes, statistics)
 
     def _prepare(self, batch: Batch) -> None:
         _native.prepare(
@@ -219,6 +221,7 @@ class CpuBackend:
             batch.row_starts.data,
             batch.tables.data,
             batch.outputs.data,
+            len(batch.tables),
         )
 
     def _record_product(

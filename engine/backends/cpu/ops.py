@@ -13,7 +13,7 @@ from ...model.spec import SILU, ExpertsSpec, GateSpec
 from ..base import Norm
 from .packing import PackedMatrix
 
-_OP = struct.Struct("7Pq4i2f6if4f6if0P")
+_OP = struct.Struct("7Pq4i2f7if4f6if0P")
 
 
 class Kind(IntEnum):
@@ -45,6 +45,7 @@ class AttentionShape(NamedTuple):
     rope: int = 0  # as `_native.add_rope` numbered it
     window: int = 0
     sink_tokens: int = 0
+    group: int = 0
     score_divisor: float = 0.0
 
 

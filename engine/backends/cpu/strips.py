@@ -15,8 +15,10 @@ def decode_strips(codec: Codec, layer: int, blocks: Tensor, num_lanes: int) -> t
     strip_tokens = num_lanes if layout.block_size % num_lanes == 0 else 1
     code_bytes = layout.head_dim * codec.bits // 8  # of one vector
 
-    by_layer = blocks.view(len(blocks), layout.num_layers, num_heads, layout.block_size // strip_tokens, -1)
-    strips = by_layer[:, layer].transpose(0, 1).flatten(0, 2)  # [each head's strips in turn, bytes]
+    by_layer = blocks.view(len(blocks), layout.block_depth, num_heads, layout.block_size // strip_tokens, -1)
+    strips = (
+        by_layer[:, layout.places[layer].depth].transpose(0, 1).flatten(0, 2)
+    )  # [each head's strips in turn, bytes]
     keys, values, scales = strips.tensor_split([strip_tokens * code_bytes, 2 * strip_tokens * code_bytes], dim=1)
 
     keys = torch.unflatten(keys, 1, (-1, strip_tokens, _WORD)).transpose(1, 2)

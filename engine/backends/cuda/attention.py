@@ -127,7 +127,8 @@ def _flash_2(triton: AttentionKernels, layout: KvLayout, block_size: int | None)
 def _flash_4(triton: AttentionKernels, layout: KvLayout, block_size: int | None) -> AttentionKernels:
     flash = _import("flash_attn.cute", extra="flash-attn-4")
     _require_flash_can_read(layout, max_head_dim=128)
-    _require(layout.shard.model.window is None, "it would read the blocks that are freed as they leave the window")
+    frees_blocks = layout.shard.model.window is not None or layout.num_groups > 1
+    _require(not frees_blocks, "it would read the blocks that are freed as they leave the window")
 
     def chunks(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, spec: AttentionSpec) -> Tensor:
         out: Tensor = flash.flash_attn_varlen_func(  # with no hints of length, for which it would compile anew

@@ -64,13 +64,12 @@ class CudaBackend:
         else:
             self._kv, scales = codec.views(pool)
             self._codings = self._make_codings(codec, scales)
-        self._layer_views = [(layer[:, 0], layer[:, 1]) for layer in self._kv.unbind(1)]
+        self._layer_views = [(self._kv[:, depth, 0], self._kv[:, depth, 1]) for _, depth in self._layout.places]
         self._graphs = None  # they hold the address of the last pool
 
     def capture(self, forward: Callable[[_Step], Tensor], max_batch: int, max_length: int) -> None:
         """From now on, replay graphs for steps that only decode. A group's ranks must all call at once."""
-        block_size = self._layout.block_size
-        self._graphs = Graphs(lambda inputs: forward(self._prepare(inputs)), block_size, max_batch, max_length)
+        self._graphs = Graphs(lambda inputs: forward(self._prepare(inputs)), self._layout, max_batch, max_length)
 
     def embed(self, step: _Step, table: Weight, scale: float) -> Tensor:
         embedded = functional.embedding(step.inputs.token_ids, table.data)
@@ -111,7 +110,8 @@ class CudaBackend:
     def rotate_and_append(
         self, step: _Step, layer: int, spec: AttentionSpec, qkv: Tensor, norms: QkNorms | None
     ) -> Tensor:
-        blocks = step.inputs.blocks
+        group, depth = self._layout.places[layer]
+        blocks = step.inputs.groups[group].blocks
         positions = step.inputs.positions
         rotation = step.rotations[spec.rope]
         if not self._codings:
@@ -121,7 +121,7 @@ class CudaBackend:
         kv = qkv.new_empty(len(qkv), 2, spec.num_kv_heads, spec.head_dim)
         own_blocks = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
         queries = kernels.rotate_and_append(qkv, norms, rotation, kv[:, :1], kv[:, 1:], own_blocks, positions)
-        quantized.append(kv, rotation, self._kv[:, layer], self._codings[layer], blocks, positions)
+        quantized.append(kv, rotation, self._kv[:, depth], self._codings[layer], blocks, positions)
         return queries
 
     def attend(
@@ -133,8 +133,9 @@ class CudaBackend:
             coding = self._codings[layer] if self._codings else None
             attend_singles = attend_chunks = partial(paged.attend, coding=coding, sink_logits=sink_logits)
         keys, values = self._layer_views[layer]
+        inputs = step.inputs.groups[self._layout.places[layer].group]
         attended = []
-        for attend, rows in ((attend_singles, step.inputs.singles), (attend_chunks, step.inputs.chunks)):
+        for attend, rows in ((attend_singles, inputs.singles), (attend_chunks, inputs.chunks)):
             if len(rows.lengths):
                 attended.append(attend(queries[rows.tokens], keys, values, rows, spec).flatten(1))
         return torch.cat(attended) if len(attended) > 1 else attended[0]
@@ -166,15 +167,16 @@ class CudaBackend:
         if self._codings:
             return self._codings[layer].codec.lookup(layer, self._pool, blocks)
         keys, values = self._layer_views[layer]
-        return keys[list(blocks)].flatten(0, 1), values[list(blocks)].flatten(0, 1)
+        own_blocks = self._layout.blocks_of(layer, blocks)
+        return keys[own_blocks].flatten(0, 1), values[own_blocks].flatten(0, 1)
 
     def _make_codings(self, codec: Codec, scales: Tensor) -> list[quantized.Coding]:
         shard = self._layout.shard
         positions = torch.arange(shard.model.max_positions, device=device.DEVICE)
         rope_tables = {rope: rotary.table(positions).to(self.weight_dtype) for rope, rotary in self._rotaries.items()}
         return [
-            quantized.Coding(codec, scales[:, layer], codec.statistics[layer], rope_tables[spec.attention.rope])
-            for layer, spec in enumerate(shard.layer_specs)
+            quantized.Coding(codec, scales[:, place.depth], statistics, rope_tables[spec.attention.rope])
+            for spec, place, statistics in zip(shard.layer_specs, self._layout.places, codec.statistics, strict=True)
         ]
 
     def _prepare(self, inputs: Inputs) -> _Step:
@@ -184,7 +186,8 @@ class CudaBackend:
         """Zero the unused values of each chunk's last block. That block is being written, so nobody shares it."""
         # In the layers of earlier stages, those slots are in use.
         layers = slice(None) if batch.layers is None else slice(batch.layers.start, batch.layers.stop)
-        for row in range(count_singles(batch), len(batch.tables)):
+        (tables,) = batch.tables  # the attention that needs this takes no model with several groups
+        for row in range(count_singles(batch), len(tables)):
             last_position = int(batch.positions[batch.row_starts[row + 1] - 1])
             index, slot = divmod(last_position, self._layout.block_size)
-            self._kv[int(batch.tables[row, index]), layers, 1, slot + 1 :].zero_()
+            self._kv[int(tables[row, index]), layers, 1, slot + 1 :].zero_()

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ...kv.layout import KvLayout
 from ..batch import Batch
 from . import device
 from .inputs import Inputs, stage
@@ -31,23 +32,24 @@ class _Shape(NamedTuple):
 class Graphs:
     """Every graph is captured in the constructor, so no request ever waits for a capture."""
 
-    def __init__(self, forward: Callable[[Inputs], Tensor], block_size: int, max_batch: int, max_length: int) -> None:
-        self._block_size = block_size
+    def __init__(self, forward: Callable[[Inputs], Tensor], layout: KvLayout, max_batch: int, max_length: int) -> None:
+        self._block_size = block_size = layout.block_size
         self._row_counts = sorted({min(count, max_batch) for count in _NUM_ROWS})
         self._widths = sorted({-(-min(length, max_length) // block_size) for length in _LENGTHS})
         largest_first = [_Shape(count, width) for count in self._row_counts[::-1] for width in self._widths[::-1]]
-        self._inputs = {shape: self._stage(_empty_batch(), shape, into=None) for shape in largest_first}
+        empty = _empty_batch(layout.num_groups)
+        self._inputs = {shape: self._stage(empty, shape, into=None) for shape in largest_first}
         captured = device.capture(partial(forward, inputs) for inputs in self._inputs.values())
         self._captured = dict(zip(largest_first, captured, strict=True))
 
     def holds(self, batch: Batch) -> bool:
-        num_rows, width = batch.tables.shape
+        _, num_rows, width = batch.tables.shape
         only_decodes = len(batch.token_ids) == num_rows and batch.layers is None
         return bool(only_decodes and num_rows <= self._row_counts[-1] and width <= self._widths[-1])
 
     def run(self, batch: Batch) -> Tensor:
         """The stream's order keeps this step's inputs from overwriting those of a step that has not run yet."""
-        num_rows, width = batch.tables.shape
+        _, num_rows, width = batch.tables.shape
         shape = _Shape(_round_up(num_rows, self._row_counts), _round_up(width, self._widths))
         self._stage(batch, shape, into=self._inputs[shape].buffer)
         graph = self._captured[shape]
@@ -56,12 +58,12 @@ class Graphs:
 
     def _stage(self, batch: Batch, shape: _Shape, into: Tensor | None) -> Inputs:
         """Pad a batch to a graph's shape, and queue its upload."""
-        num_rows, width = batch.tables.shape
+        _, num_rows, width = batch.tables.shape
         token_ids, positions = np.zeros((2, shape.num_rows), np.int32)
         token_ids[:num_rows] = batch.token_ids
         positions[:num_rows] = batch.positions
-        tables = np.zeros(shape, np.int32)
-        tables[:num_rows, :width] = batch.tables
+        tables = np.zeros((len(batch.tables), *shape), np.int32)
+        tables[:, :num_rows, :width] = batch.tables
         row_starts = np.arange(shape.num_rows + 1, dtype=np.int32)
         padded = Batch(token_ids, positions, row_starts, tables, outputs=row_starts[:-1], carried=batch.carried)
         return stage(padded, self._block_size, num_padding=shape.num_rows - num_rows, into=into)
@@ -71,6 +73,7 @@ def _round_up(size: int, ascending_sizes: list[int]) -> int:
     return ascending_sizes[bisect_left(ascending_sizes, size)]
 
 
-def _empty_batch() -> Batch:
+def _empty_batch(num_groups: int) -> Batch:
     nothing = np.zeros(0, np.int32)
-    return Batch(nothing, nothing, row_starts=np.zeros(1, np.int32), tables=nothing.reshape(0, 0), outputs=nothing)
+    tables = nothing.reshape(num_groups, 0, 0)
+    return Batch(nothing, nothing, row_starts=np.zeros(1, np.int32), tables=tables, outputs=nothing)

@@ -1,6 +1,6 @@
 """A batch on the device. All its arrays travel in one buffer, whose layout depends only on the batch's shape.
 
-The rows are attended to in two groups, as they want different tiles:
+The rows are attended to in two parts, as they want different tiles:
 
     tokens   | singles: the leading rows of one token | chunks: all the other rows |
 """
@@ -20,14 +20,23 @@ _ALIGNMENT = 4  # in int32s: Triton compiles a kernel anew for a pointer that is
 
 @dataclass(frozen=True)
 class Rows:
-    """One group, which may be empty. The tensors are int32."""
+    """One part, which may be empty. The tensors are int32."""
 
     tokens: slice  # its place in the batch
     most_tokens: int  # in any one row
-    starts: Tensor  # [rows + 1]: each row's first token, counted within the group
+    starts: Tensor  # [rows + 1]: each row's first token, counted within the part
     lengths: Tensor  # [rows]: the context, new tokens included
     length_sums: Tensor  # [rows + 1]
     tables: Tensor  # [rows, blocks]
+
+
+@dataclass(frozen=True)
+class GroupInputs:
+    """What one group of layers needs to find its KV."""
+
+    blocks: Tensor  # where each token's KV goes; negative for nowhere
+    singles: Rows
+    chunks: Rows
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,8 @@ class Inputs:
     buffer: Tensor  # every other tensor is a view of it
     token_ids: Tensor
     positions: Tensor
-    blocks: Tensor  # where each token's KV goes; negative for nowhere
     outputs: Tensor
-    singles: Rows
-    chunks: Rows
+    groups: list[GroupInputs]
 
 
 def count_singles(batch: Batch) -> int:
@@ -51,25 +58,31 @@ def stage(batch: Batch, block_size: int, num_padding: int = 0, into: Tensor | No
     counts = np.diff(batch.row_starts)
     lengths = batch.positions[batch.row_starts[1:] - 1] + 1
     row_of_token = np.repeat(np.arange(len(counts)), counts)
-    blocks = batch.tables[row_of_token, batch.positions // block_size]
-    blocks[len(blocks) - num_padding :] = _NOWHERE
+    all_blocks = batch.tables[:, row_of_token, batch.positions // block_size]
+    all_blocks[:, len(row_of_token) - num_padding :] = _NOWHERE
 
-    # Four arrays for the tokens, then four for each group, in the order of the fields of `Rows`.
+    # Three arrays for the tokens, three for each part in the order of the fields of `Rows`, and three for each group.
     num_singles = count_singles(batch)
     singles, chunks = slice(num_singles), slice(num_singles, None)  # of the rows, and equally of the tokens
-    arrays = [batch.token_ids, batch.positions, blocks, batch.outputs]
+    arrays = [batch.token_ids, batch.positions, batch.outputs]
     for rows in (singles, chunks):
-        arrays += [_sums(counts[rows]), lengths[rows], _sums(lengths[rows]), batch.tables[rows]]
+        arrays += [_sums(counts[rows]), lengths[rows], _sums(lengths[rows])]
+    for blocks, tables in zip(all_blocks, batch.tables, strict=True):
+        arrays += [blocks, tables[singles], tables[chunks]]
     buffer, views = _upload(arrays, into)
-    token_ids, positions, token_blocks, outputs = views[:4]
-    single_rows = Rows(singles, 1, *views[4:8])
-    chunk_rows = Rows(chunks, int(counts.max()), *views[8:])
+    of_tokens, of_singles, of_chunks, *of_groups = (views[first : first + 3] for first in range(0, len(views), 3))
+    token_ids, positions, outputs = of_tokens
+    groups = []
+    for token_blocks, single_tables, chunk_tables in of_groups:
+        single_rows = Rows(singles, 1, *[*of_singles, single_tables])
+        chunk_rows = Rows(chunks, int(counts.max()), *[*of_chunks, chunk_tables])
+        groups.append(GroupInputs(token_blocks, single_rows, chunk_rows))
 
     carried = batch.carried
     if carried is not None:
         targets, sources = device.upload(np.array([carried.targets, carried.sources], np.int64))
         token_ids[targets] = carried.sampled[sources].int()
-    return Inputs(buffer, token_ids, positions, token_blocks, outputs, single_rows, chunk_rows)
+    return Inputs(buffer, token_ids, positions, outputs, groups)
 
 
 def _sums(counts: Indices) -> Indices:

@@ -15,7 +15,7 @@ from .loader import Loader
 @dataclass(frozen=True)
 class Attention(Generic[Matrix]):
     spec: AttentionSpec
-    kv_layer: int  # which of a block's layers holds its KV
+    kv_layer: int  # its number among the shard's layers
     norm: Norm
     qkv: Matrix
     qk_norms: QkNorms | None

@@ -22,7 +22,19 @@ from kvbaton.engine.model.spec import GELU_TANH
 from kvbaton.engine.runtime.fingerprint import fingerprint
 from kvbaton.engine.step import StepPlan
 from tests.engine.backends.test_tensor_parallel import ThreadGroup
-from tests.engine.harness import BACKENDS, NATIVE, assert_matches, load, logits, opened, oracle, prompt, row, shard
+from tests.engine.harness import (
+    BACKENDS,
+    NATIVE,
+    assert_matches,
+    load,
+    logits,
+    opened,
+    oracle,
+    prompt,
+    row,
+    shard,
+    tables,
+)
 from tests.engine.model.test_checkpoint import edit_weights
 from tests.families import FAMILIES, saved_checkpoint
 
@@ -64,7 +76,7 @@ def test_two_ranks(saved, family, path):
 
     def run(rank):
         runner = load(folder, path, group=ThreadGroup(rank, 2, barrier, shared))
-        plan = StepPlan((row(TOKENS[:60], (4, 2, 7, 1)),))
+        plan = StepPlan((row(TOKENS[:60], *tables(runner, 60)),))
         return runner.launch(plan) if rank else runner.logits(plan)
 
     with ThreadPoolExecutor(2) as ranks:

@@ -72,3 +72,9 @@ def test_bad_input_names_its_cause(capsys, arguments, cause):
 def test_the_table_says_when_nothing_fits(capsys):
     assert main(["size", "llama-3-70b", "--device", "l4"]) == 0
     assert "no room for one" in capsys.readouterr().out
+
+
+def test_sliding_layers_count_for_one_window(size):
+    found = size("gpt-oss-20b", "--device", "h100", "--tokens", 8192)
+    layer_bytes = 2 * 8 * 64 * 2
+    assert found["sequence_bytes"] == 12 * (8192 + 128) * layer_bytes

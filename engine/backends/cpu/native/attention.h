@@ -27,7 +27,7 @@ class Team {
         rope_table_(engine.ropes[op.attention.rope].table.data()),
         rope_shares_(engine.ropes[op.attention.rope].shares.data()),
         rope_scale_(engine.ropes[op.attention.rope].scale),
-        blocks_(engine.pool, op),
+        blocks_(engine.pool, engine.batch, op),
         tokens_(engine.batch.tokens.data()),
         members_(&engine.batch.order[engine.batch.team_starts[team]]),
         num_members_(engine.batch.team_starts[team + 1] - engine.batch.team_starts[team]),
@@ -96,7 +96,8 @@ class Team {
   // Whether one table serves both in this span: they are of one sequence, or the span is in a prefix that they share.
   // Entries are compared only where both see all of the span, as those of freed blocks are equal too.
   bool same_blocks(int one, int other) const {
-    const int32_t *table = token(one).table, *other_table = token(other).table;
+    const int32_t* table = token(one).table + blocks_.table_offset;
+    const int32_t* other_table = token(other).table + blocks_.table_offset;
     if (table == other_table) return true;
     for (const Range seen : {seen_by(one), seen_by(other)})
       if (seen.end - seen.first != kSpan) return false;

@@ -25,14 +25,15 @@ struct Blocks {
   StripShape shape;
   CodeShape code_shape;
   int block_size;
-  size_t block_elements, token_elements, head_elements;
+  size_t table_offset, block_elements, token_elements, head_elements;
   Bf16* data;
 
-  Blocks(const Pool& pool, const Op& op)
+  Blocks(const Pool& pool, const Batch& batch, const Op& op)
       : in_place(pool.block_size % kLanes == 0 && op.attention.head_dim % kLanes == 0),
         shape{in_place ? kLanes : 1, op.attention.head_dim},
         code_shape{shape.num_tokens, shape.num_dims * pool.coding.bits / 8},
         block_size(pool.block_size),
+        table_offset(op.attention.group * batch.group_stride),
         block_elements(pool.block_elements),
         token_elements(code_shape.width ? code_shape.width + 2 : 2 * shape.num_dims),
         head_elements(block_size * token_elements),
@@ -40,7 +41,8 @@ struct Blocks {
 
   Bf16* strip(const int32_t* table, int position, int head) const {
     const size_t first_token = position % block_size - slot(position);
-    return data + table[position / block_size] * block_elements + head * head_elements + first_token * token_elements;
+    const size_t block = table[table_offset + position / block_size];
+    return data + block * block_elements + head * head_elements + first_token * token_elements;
   }
   uint8_t* codes(const int32_t* table, int position, int head) const {
     return reinterpret_cast<uint8_t*>(strip(table, position, head));
@@ -154,7 +156,7 @@ inline void append_codes(const Engine& engine, const Op& op, const Blocks& block
 inline void rotate_and_append(Engine& engine, const Op& op, int num_rows) {
   const Attention shape = op.attention;
   const Rope& rope = engine.ropes[shape.rope];
-  const Blocks blocks(engine.pool, op);
+  const Blocks blocks(engine.pool, engine.batch, op);
   engine.for_rows(num_rows, [&](int row) {
     const Token& token = engine.batch.tokens[row];
     if (token.ends_row && blocks.in_place && !op.statistics)
@@ -173,7 +175,7 @@ inline void rotate_and_append(Engine& engine, const Op& op, int num_rows) {
 
 // Fills each row of op.out with a token's key heads and then its value heads. strips.py decodes quantized KV.
 inline void lookup(Engine& engine, const Op& op, int num_rows) {
-  const Blocks blocks(engine.pool, op);
+  const Blocks blocks(engine.pool, engine.batch, op);
   engine.for_rows(num_rows, [&](int row) {
     const Token& token = engine.batch.tokens[row];
     float* out = op.out + size_t(row) * op.out_width;

@@ -65,6 +65,7 @@ struct Attention {
   int32_t num_heads, num_kv_heads, head_dim;
   int32_t rope;  // an index into Engine::ropes
   int32_t window, sink_tokens;
+  int32_t group;  // of layers, whose table it uses
   float score_divisor;
 };
 
@@ -127,13 +128,14 @@ struct Pool {
 
 struct Token {
   int32_t id, position;
-  const int32_t* table;  // its row's blocks
+  const int32_t* table;  // its row's blocks, for the first group of layers
   bool ends_row;         // no token of the batch has the next slot
 };
 
 struct Batch {
   std::vector<Token> tokens;
   std::vector<int32_t> tables, outputs;
+  size_t group_stride = 0;  // from a row's table to its table for the next group
   // The tokens again, with rows that start on the same block side by side, and where each team of them starts.
   // A team attends together, so that a block which its tokens share is read once.
   std::vector<int32_t> order, team_starts;
