@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-slow test-gpu lint
 
 demo: $(VENV)/.installed
 	@$(BIN)/kvbaton generate --config configs/demo.yaml "Explain in three sentences why the sky is blue."
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 test-gpu: $(VENV)/.installed-cuda
 	$(BIN)/pytest -m gpu

@@ -23,6 +23,7 @@ from kvbaton.engine.placement import Placement
 from kvbaton.engine.request import Sampling
 from kvbaton.engine.runtime.load import load_runner, vector_paths
 from kvbaton.engine.runtime.runner import ModelRunner
+from kvbaton.engine.scheduling.cost import unread_share
 from kvbaton.engine.step import Row, SampleRequest, StepPlan
 
 GREEDY = SampleRequest(Sampling(), 0)
@@ -100,7 +101,10 @@ def needs(spec: ModelSpec, plans: list[StepPlan]) -> tuple[int, int]:
     query_size = attention.num_heads * attention.head_dim
     kv_size = 2 * attention.num_kv_heads * attention.head_dim
     qkv_weights = spec.hidden_size * (query_size + kv_size)
-    later_weights = spec.hidden_size * (query_size + 3 * spec.layers[0].mlp.width)  # of a layer, after its attention
+    mlp_width = sum(mlp.width for mlp in spec.layers[0].mlps)
+    later_weights = spec.hidden_size * (query_size + 3 * mlp_width)  # that a token meets after a layer's attention
+    experts = spec.layers[0].experts
+    expert_weights = 3 * spec.hidden_size * experts.mlp.width * experts.num_experts if experts else 0
     head_weights = spec.hidden_size * spec.vocab_size
     num_products = 0
     num_read = 0
@@ -115,6 +119,9 @@ def needs(spec: ModelSpec, plans: list[StepPlan]) -> tuple[int, int]:
                 num_products += head_weights
             blocks.update(row.blocks[: end // BLOCK_SIZE])
         num_read += num_layers * (qkv_weights + later_weights + kv_size * len(blocks) * BLOCK_SIZE)
+        num_tokens = sum(len(row.token_ids) for row in plan.rows)
+        further_share = unread_share(spec.chosen_share, 1) - unread_share(spec.chosen_share, num_tokens)
+        num_read += round(num_layers * expert_weights * further_share)
         if any(row.sample for row in plan.rows):
             num_read += head_weights
     return 2 * num_products, 2 * num_read

@@ -2,6 +2,16 @@ from functools import cache
 
 import pytest
 
+# These start a cluster for nearly every test, or compile or interpret many kernels.
+SLOW = (
+    "tests/cluster/launch/",
+    "tests/cluster/test_lifecycle.py",
+    "tests/gpu/test_compile.py",
+    "tests/gpu/test_families.py",
+    "tests/hosts/",
+    "tests/planner/simulator/test_tune.py",
+)
+
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
@@ -16,3 +26,5 @@ def pytest_collection_modifyitems(items):
     """A folder's tests share clusters, so in a parallel run they stay in one process."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group(str(item.path.parent.relative_to(item.config.rootpath))))
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
