@@ -13,6 +13,16 @@ SLOW = (
 )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def accurate_torch():
+    """The oracle may compute before any runner has been loaded."""
+    import torch
+
+    from kvbaton.engine.runtime.torch_threads import set_torch_threads
+
+    set_torch_threads(torch.get_num_threads())
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """Gives a family's tiny checkpoint, which is written once and must not be changed."""

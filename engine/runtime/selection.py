@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from .. import defaults
 from ..backends.base import Backend
 from ..backends.cuda import device
@@ -15,6 +13,7 @@ from ..errors import StartError
 from ..kv.layout import KvLayout
 from ..model.shard import Shard
 from ..placement import Placement
+from .torch_threads import set_torch_threads
 
 _MAX_NATIVE_HEAD_DIM = 256  # kMaxHeadDim of engine.h
 
@@ -66,7 +65,7 @@ def _select_for_gpu(layout: KvLayout, config: Config, placement: Placement) -> S
         return _fall_back(layout, device.DEVICE, placement, reason)
     from ..backends.cuda.backend import CudaBackend
 
-    torch.set_num_threads(placement.num_threads)
+    set_torch_threads(placement.num_threads)
     layout = replace(layout, block_size=config.kv.block_size or attention.block_size or defaults.BLOCK_SIZE)
     backend = CudaBackend(layout, attention, placement.group)
     return Selection(backend, layout, device.DEVICE, notices, has_gpu_kernels=True)
@@ -88,7 +87,7 @@ def _select_for_cpu(model_name: str, layout: KvLayout, placement: Placement) -> 
         raise StartError(f"this machine cannot run the vector path {path}; it has {usable}")
     from ..backends.cpu.backend import CpuBackend
 
-    torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
+    set_torch_threads(1)  # torch's idle threads would spin on the cores that the kernels need
     notices: tuple[str, ...] = ()
     stored_dtype = layout.shard.model.dtype
     if stored_dtype != layout.dtype:
@@ -98,6 +97,6 @@ def _select_for_cpu(model_name: str, layout: KvLayout, placement: Placement) -> 
 
 
 def _fall_back(layout: KvLayout, torch_device: str, placement: Placement, reason: str) -> Selection:
-    torch.set_num_threads(placement.num_threads)
+    set_torch_threads(placement.num_threads)
     notice = f"running on the slow reference backend, whose tokens may vary with batching: {reason}"
     return Selection(ReferenceBackend(layout, torch_device, placement.group), layout, torch_device, (notice,))
