@@ -45,6 +45,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     # Other requests begin with these same tokens, or with one more: the choices of one prompt, or a beam's next steps.
     # Those submitted together run on one worker, and share even the partial last block, by copying it.
     forks: bool = False
+    adapter: str | None = None  # the digest of its content, never its name
 
     @property
     def is_beam_step(self) -> bool:

@@ -76,6 +76,7 @@ class Row(Struct, frozen=True):
     max_draft_tokens: int = 0
     # A pipeline's row is alone in its plan, and neither samples nor scores.
     stage: StageChunk | None = None
+    adapter: str | None = None  # as in `Request`. The runner must have it
 
 
 class StepPlan(Struct, frozen=True):

@@ -1,7 +1,7 @@
 """Block keys: a chain of SHA-256 hashes, so that a key names a block's tokens and everything before them.
 
-The chain starts from the cluster's key root and the request's salt. Keys are the same in every process, and disk caches
-are found by them, so their encoding never changes.
+The chain starts from the cluster's key root, the request's salt and its adapter. Keys are the same in every process, and
+disk caches are found by them, so their encoding never changes.
 """
 
 import hashlib
@@ -35,8 +35,10 @@ def group_key(key: BlockKey, group: int) -> BlockKey:
 class KeyChain:
     """The keys of one growing list of tokens. Each full block is hashed once."""
 
-    def __init__(self, root: bytes, salt: str, block_size: int) -> None:
-        parts = (_FORMAT, root, salt.encode(errors="surrogatepass"))
+    def __init__(self, root: bytes, salt: str, block_size: int, adapter: str | None = None) -> None:
+        parts = [_FORMAT, root, salt.encode(errors="surrogatepass")]
+        if adapter is not None:
+            parts.append(adapter.encode())
         self._root = hashlib.sha256(b"".join(struct.pack("<Q", len(part)) + part for part in parts)).digest()
         self.block_size = block_size
         self._keys: list[BlockKey] = []
@@ -73,4 +75,4 @@ class KeyChain:
 
 def key_chain(root: bytes, request: Request, block_size: int) -> KeyChain:
     """The chain of a request's blocks. The router and the workers both come here, so their keys agree."""
-    return KeyChain(root, request.cache_salt, block_size)
+    return KeyChain(root, request.cache_salt, block_size, request.adapter)

@@ -23,6 +23,11 @@ class Rows(NamedTuple):
     period: int
 
 
+class Module(NamedTuple):
+    layer: int
+    key: str  # such as "q_proj"
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     name: str  # in the checkpoint's files
@@ -32,6 +37,7 @@ class TensorSpec:
     num_experts: int | None = None  # they have a tensor each if the name has EXPERT in it, and are otherwise stacked
     rows: Rows | None = None
     transposed: bool = False  # it is stored as [inputs, outputs]
+    adaptable: bool = False  # it is a projection's weight, which an adapter may add to
 
     @property
     def is_stacked(self) -> bool:

@@ -154,8 +154,9 @@ class Sequence:
             history = tuple(self.tokens) if sampling.needs_history or num_drafts else ()
             sample = SampleRequest(sampling, end - len(self.request.prompt), history)
 
+        adapter = self.request.adapter
         if start == len(self.tokens):
-            return Row(self.id, start, _PLACEHOLDER, blocks, sample, carried_from=previous_row)
+            return Row(self.id, start, _PLACEHOLDER, blocks, sample, carried_from=previous_row, adapter=adapter)
         return Row(
             self.id,
             start,
@@ -166,6 +167,7 @@ class Sequence:
             num_score_logprobs=self.request.num_prompt_logprobs,
             max_draft_tokens=num_drafts,
             stage=self.stage.chunk(start, end) if self.stage else None,
+            adapter=adapter,
         )
 
     def accept(self, result: RowResult) -> Update | None:

@@ -86,7 +86,7 @@ def _attention_tensors(hidden_size: int, spec: AttentionSpec) -> dict[str, Tenso
     kv_size = spec.num_kv_heads * spec.head_dim
 
     def projection(module: str, shape: tuple[int, int], split_axis: int) -> TensorSpec:
-        return TensorSpec(f"self_attn.{module}.weight", shape, split_axis, split_unit=spec.head_dim)
+        return TensorSpec(f"self_attn.{module}.weight", shape, split_axis, split_unit=spec.head_dim, adaptable=True)
 
     tensors = {
         "input_layernorm.weight": TensorSpec("input_layernorm.weight", (hidden_size,)),
@@ -104,10 +104,11 @@ def _attention_tensors(hidden_size: int, spec: AttentionSpec) -> dict[str, Tenso
 
 
 def _mlp_tensors(module: str, hidden_size: int, spec: MlpSpec) -> dict[str, TensorSpec]:
+    inward, outward = (spec.width, hidden_size), (hidden_size, spec.width)
     return {
-        "gate_proj.weight": TensorSpec(f"{module}.gate_proj.weight", (spec.width, hidden_size), _OUTPUTS),
-        "up_proj.weight": TensorSpec(f"{module}.up_proj.weight", (spec.width, hidden_size), _OUTPUTS),
-        "down_proj.weight": TensorSpec(f"{module}.down_proj.weight", (hidden_size, spec.width), _INPUTS),
+        "gate_proj.weight": TensorSpec(f"{module}.gate_proj.weight", inward, _OUTPUTS, adaptable=True),
+        "up_proj.weight": TensorSpec(f"{module}.up_proj.weight", inward, _OUTPUTS, adaptable=True),
+        "down_proj.weight": TensorSpec(f"{module}.down_proj.weight", outward, _INPUTS, adaptable=True),
     }
 
 
@@ -116,7 +117,7 @@ def _experts_tensors(hidden_size: int, spec: ExpertsSpec) -> dict[str, TensorSpe
     if spec.sigmoid:
         tensors["choice_bias"] = TensorSpec("mlp.gate.e_score_correction_bias", (spec.num_experts,))
     for key, tensor in _mlp_tensors(f"mlp.experts.{EXPERT}", hidden_size, spec.mlp).items():
-        tensors[f"experts.{key}"] = replace(tensor, num_experts=spec.num_experts)
+        tensors[f"experts.{key}"] = replace(tensor, num_experts=spec.num_experts, adaptable=False)
     return tensors
 
 
@@ -129,4 +130,5 @@ def _bias_of(weight: TensorSpec) -> TensorSpec:
         shape=(weight.shape[_OUTPUTS],),
         split_axis=_OUTPUTS if weight.split_axis == _OUTPUTS else None,
         transposed=False,
+        adaptable=False,
     )
