@@ -33,14 +33,14 @@ class ModelFiles:
     unchecked: list[str] = field(default_factory=list)  # the files that `find` could not ask the hub about
 
     @classmethod
-    def resolve(cls, model: str, revision: str | None) -> Self:
+    def resolve(cls, model: str, revision: str | None, config_file: str = "config.json") -> Self:
         path = Path(model).expanduser()
         if path.is_dir():
             if revision is not None:
                 raise StartError(f"revision is {revision!r}, but {model} is a folder: only hub models have revisions")
             return cls(model, None, str(path.resolve()))
-        with _explained(model, "config.json"):
-            config_path = Path(hub.hf_hub_download(model, "config.json", revision=revision))
+        with _explained(model, config_file):
+            config_path = Path(hub.hf_hub_download(model, config_file, revision=revision))
         commit = config_path.parent.name  # the cache names a snapshot's folder by its commit
         return cls(model, commit, None)
 
