@@ -8,6 +8,7 @@ from msgspec import Struct, field, msgpack
 
 from ..engine.config import Slo
 from ..engine.kv.keys import BlockKey
+from ..engine.model.adapters.adapter import Adapter
 from ..engine.request import Request, Update
 from ..engine.scheduling.cost import StepCost
 from ..engine.scheduling.sequence import PeerPrefix, Priority
@@ -88,6 +89,14 @@ class Ping(Message, frozen=True):
 
 Command = Prefill | AdvanceStage | StopStage | Receive | Announce | Release | RemovePeer | Ping | FetchCommand
 
+
+class HoldAdapters(Message, frozen=True):
+    """Hold these adapters and no others. It is for the worker's driver, as no decision of a worker's depends on it."""
+
+    number: int
+    adapters: tuple[Adapter, ...]
+
+
 # From a worker.
 
 
@@ -134,8 +143,16 @@ class Heartbeat(Message, frozen=True):
     tier_block_ms: float  # to load one
 
 
+class AdaptersHeld(Message, frozen=True):
+    """Answers the `HoldAdapters` of that number, once every rank's runner has the adapters."""
+
+    number: int
+    digests: tuple[str, ...]
+    failures: dict[str, str]  # why each of the others could not be read
+
+
 SequenceEvent = Admitted | Computed | Produced | Received
-Event = SequenceEvent | StageFailed | Heartbeat | FetchEvent
+Event = SequenceEvent | StageFailed | Heartbeat | AdaptersHeld | FetchEvent
 
 
 class WorkerStats(Struct, frozen=True, array_like=True):
@@ -175,4 +192,4 @@ class Hello(Struct, frozen=True):
 
 decode_hello = msgpack.Decoder(Hello).decode
 decode_report = msgpack.Decoder(Report).decode
-decode_commands = msgpack.Decoder(list[Command]).decode
+decode_commands = msgpack.Decoder(list[Command | HoldAdapters]).decode

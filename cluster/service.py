@@ -5,7 +5,7 @@ the router being in the same process. Use a `Service` and its streams from one e
 """
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..engine.config import Config
@@ -20,6 +20,7 @@ class ClusterInfo:
     ready: bool  # whether requests can be served
     max_model_len: int | None  # the most tokens in prompt and output together; None until a worker has joined
     batch_capacity: int  # the sum of the workers' `max_batch`
+    adapters: Mapping[str, str] = field(default_factory=dict)  # the digest for `Request.adapter`, by served name
 
 
 @dataclass(frozen=True)
@@ -68,4 +69,7 @@ class Service(Protocol):
     async def latencies(self) -> LatencyHistograms: ...
 
     async def apply(self, changes: Mapping[str, Any]) -> None:
-        """Change `ratio`, `workers` or `slo` live. Raises ConfigError, changing nothing, for any other key."""
+        """Change `ratio`, `workers`, `slo` or `adapters` live. It returns once every worker holds the adapters.
+
+        Raises ConfigError, changing nothing, for any other key, or for an adapter that cannot be served.
+        """

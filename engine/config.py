@@ -24,7 +24,7 @@ from .errors import ConfigError
 AUTO = "auto"
 COLOCATED = "colocated"
 NGRAM = "ngram"
-LIVE_KEYS = ("workers", "ratio", "slo")
+LIVE_KEYS = ("workers", "ratio", "slo", "adapters")
 _UNIT_BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -122,6 +122,14 @@ def _parse_served_names(value: Any) -> Any:
     return TypeAdapter(form).validate_python(value)
 
 
+def _parse_adapters(value: Any) -> Any:
+    if value is None:  # a key with every line under it commented out
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) and name.strip() for name in value):
+        raise ValueError("should give each adapter a name and a hub id or folder, such as {sql: ./adapters/sql}")
+    return value
+
+
 def _parse_origins(value: Any) -> Any:
     """A browser sends an origin in lower case and with no path, so any other spelling would never match."""
     if value is None:  # a key with every line under it commented out
@@ -204,6 +212,7 @@ class Config(Section):
     revision: Text | None = None
     served_model_name: Annotated[str | tuple[str, ...] | None, BeforeValidator(_parse_served_names)] = None
     chat_template: PathOrName | None = None
+    adapters: Annotated[dict[str, PathOrName], BeforeValidator(_parse_adapters)] = Field(default_factory=dict)
     workers: Annotated[int | WorkerRange | None, BeforeValidator(_parse_workers)] = None
     ratio: Annotated[str | None, BeforeValidator(_parse_ratio)] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_lowercase)] = "auto"
@@ -224,6 +233,13 @@ class Config(Section):
     timeouts: Timeouts = Timeouts()
     state_dir: PathOrName | None = None
 
+    @model_validator(mode="after")
+    def _check_adapter_names(self) -> Self:
+        for name in self.served_names:
+            if name in self.adapters:
+                raise ValueError(f"has an adapter named {name!r}, which is a name of the model itself")
+        return self
+
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> Self:
         try:
@@ -233,7 +249,8 @@ class Config(Section):
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """This config with live changes. Any other key may be given too, but only with the value that it has."""
-        given = self.parse({"model": self.model} | {_lowercase(key): value for key, value in changes.items()})
+        names_in_force = {"model": self.model, "served_model_name": self.served_model_name}
+        given = self.parse(names_in_force | {_lowercase(key): value for key, value in changes.items()})
         old_values = _flatten(self.model_dump())
         new_values = _flatten(given.model_dump(exclude_unset=True))
         changed_keys = [key for key, value in new_values.items() if value != old_values.get(key)]
@@ -245,6 +262,7 @@ class Config(Section):
             "workers": given.workers or self.workers,
             "ratio": given.ratio if "ratio" in new_values else self.ratio,
             "slo": self.slo.model_copy(update=given.slo.model_dump(exclude_unset=True)),
+            "adapters": given.adapters if gives_key(changes, "adapters") else self.adapters,
         }
         return self.model_copy(update=live_values)
 
@@ -269,6 +287,11 @@ class Config(Section):
     @property
     def most_workers(self) -> int | None:
         return self.workers.max if isinstance(self.workers, WorkerRange) else self.written_workers
+
+
+def gives_key(settings: Mapping[str, Any], key: str) -> bool:
+    """Whether the settings have this key, in any letter case."""
+    return key in map(_lowercase, settings)
 
 
 def num_prefill_workers(ratio: str | None, num_workers: int) -> int:

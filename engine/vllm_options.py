@@ -10,6 +10,7 @@ EQUIVALENTS = {
     "host": "server.host",
     "kv_cache_dtype": "kv.dtype",
     "kv_cache_memory_bytes": "kv.memory",
+    "lora_modules": "adapters",
     "max_num_batched_tokens": "chunk_tokens",
     "max_num_seqs": "max_batch",
     "port": "server.port",
@@ -18,6 +19,7 @@ EQUIVALENTS = {
 
 _TOOLS = "none is needed: tool calls are always read, in the format that the chat template shows"
 _LOGS = "none is needed: the log has one line for each request, and never its text"
+_ADAPTERS = "none is needed: every worker holds all of the `adapters`, whatever their ranks"
 _GRAMMARS = "none is needed: structured output is always on, through llguidance"
 
 # The options that have no such key, each with what to do instead.
@@ -32,7 +34,7 @@ ADVICE = {
     "enable_auto_tool_choice": _TOOLS,
     "enable_chunked_prefill": "none is needed: prefill is always chunked, and `slo.gap_ms` sizes the chunks",
     "enable_log_requests": _LOGS,
-    "enable_lora": "LoRA adapters are not supported: merge the adapter into the weights",
+    "enable_lora": "none is needed: name the adapters in `adapters`",
     "enable_prefix_caching": "none is needed: prefixes are always cached, and a request's `cache_salt` keeps it apart",
     "enable_prompt_tokens_details": "none is needed: usage always has `cached_tokens`",
     "enforce_eager": "there is no such switch: nothing is compiled ahead, and GPUs always capture their decode steps",
@@ -40,7 +42,9 @@ ADVICE = {
     "guided_decoding_backend": _GRAMMARS,
     "kv_transfer_config": "none is needed: `ratio` splits prefill from decode, and each pair's link is chosen for it",
     "load_format": "none is needed: weights are always read from safetensors",
-    "lora_modules": "LoRA adapters are not supported: merge the adapter into the weights",
+    "max_cpu_loras": _ADAPTERS,
+    "max_lora_rank": _ADAPTERS,
+    "max_loras": _ADAPTERS,
     "pipeline_parallel_size": "pipeline parallelism is not supported: use `tensor_parallel`",
     "quantization": "quantized weights are not supported; `kv.dtype` quantizes KV",
     "reasoning_parser": "none is needed: reasoning is split off when the chat template has <think> tags",

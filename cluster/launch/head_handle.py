@@ -1,6 +1,6 @@
 """The supervisor's handle on the head, the actor that runs the router and the HTTP server.
 
-The handle outlasts any one head. It remembers the ports, the checkpoint and the live settings, for the next.
+The handle outlasts any one head. It remembers the ports, checkpoint, adapters and live settings, for the next.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...engine.config import Config
 from ...engine.errors import StartError
+from ...engine.model.adapters.adapter import Adapter
 from ...engine.model.spec import Checkpoint
 from ...engine.step import WorkerId
 from ...transfer.io.connection import Address
@@ -31,7 +32,7 @@ _EXIT_S = 5.0  # after draining
 
 @dataclass(frozen=True)
 class HeadSpec:
-    """What a head starts from. The first returns this with the ports and checkpoint filled in, for its successors."""
+    """What a head starts from. The first returns this with the ports and the rest filled in, for its successors."""
 
     config: Config
     router: Address
@@ -40,6 +41,7 @@ class HeadSpec:
     epoch: int = 0  # how many heads came before
     num_workers: int = 0  # that the last head wanted
     checkpoint: Checkpoint | None = None
+    adapters: Mapping[str, Adapter] | None = None  # as the last head opened them, whatever their files hold now
 
 
 class HeadHandle:
@@ -71,7 +73,7 @@ class HeadHandle:
             view: ClusterView = await asyncio.wait_for(reply, HEAD_SILENCE_S)
         except TimeoutError:
             raise StartError(f"the head answered nothing for {HEAD_SILENCE_S:g} s") from None
-        self.spec = replace(self.spec, config=view.config, num_workers=view.num_workers)
+        self.spec = replace(self.spec, config=view.config, num_workers=view.num_workers, adapters=view.adapters)
         return view
 
     def warn(self, message: str) -> None:

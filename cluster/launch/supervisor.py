@@ -95,11 +95,13 @@ class Supervisor:
         return self._head.spec.http_port
 
     async def wait_until_joined(self) -> None:
-        """Wait for the first workers to join the router. Raises RayError or StartError if one of them never will."""
+        """Wait until the first workers have joined, with any adapters. Raises RayError or StartError if they fail."""
         while True:
             view = await self._next_view()
-            if len(view.joined) >= min(len(self._workers), view.num_workers):
+            if len(view.joined) >= min(len(self._workers), view.num_workers) and not view.starting:
                 return
+            if view.adapter_failure is not None:
+                raise StartError(view.adapter_failure)
             for worker, task in self._workers.items():
                 if task.done():
                     raise task.exception() or StartError(f"worker {worker.id} stopped as it was starting")

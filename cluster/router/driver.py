@@ -9,12 +9,13 @@ import logging
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...engine.config import Config
-from ...engine.errors import UnavailableError
+from ...engine.config import Config, gives_key
+from ...engine.errors import ConfigError, StartError, UnavailableError
+from ...engine.model.adapters.adapter import Adapter
 from ...engine.request import Request, Update
 from ...engine.step import WorkerId
 from ...transfer.io.framing import frame
@@ -31,6 +32,10 @@ log = logging.getLogger("kvbaton")
 
 # A beam search has no stream between its steps, so a drain ends only once no token has come for this long.
 _DRAIN_QUIET_MS = 50
+_ADAPTERS_POLL_S = 0.02
+
+# Takes the config's `adapters`. It is slow, and raises StartError.
+OpenAdapters = Callable[[Mapping[str, str]], Mapping[str, Adapter]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ class ClusterView:
     num_workers: int  # wanted now
     joined: frozenset[WorkerId]
     removed: frozenset[WorkerId]
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # those that are served, by name
+    starting: bool = False  # it takes no requests yet
+    adapter_failure: str | None = None  # why some worker lacks a served adapter
 
 
 def _now_ms() -> float:
@@ -76,13 +84,29 @@ class _UpdateStream:
 class RouterDriver:
     """The cluster's `Service`, and the router's side of the supervisor and of the workers' connections."""
 
-    def __init__(self, config: Config, max_positions: int, epoch: int, num_workers: int = 0) -> None:
-        """`num_workers` is how many the last router wanted, if the config leaves that open."""
-        self._router = Router(config, max_positions, epoch)
+    def __init__(
+        self,
+        config: Config,
+        max_positions: int,
+        epoch: int,
+        num_workers: int = 0,
+        adapters: Mapping[str, Adapter] | None = None,
+        open_adapters: OpenAdapters | None = None,
+    ) -> None:
+        """`num_workers` is how many the last router wanted, if the config leaves that open.
+
+        `adapters` are the config's, opened. `open_adapters` is needed in order to apply others.
+        """
+        self._router = Router(config, max_positions, epoch, adapters)
+        self._adapters = self._router.adapters
+        self._open_adapters = open_adapters
+        self._changing_adapters = asyncio.Lock()
         self._balancer = self._router.balancer
         self._balancer.num_workers = max(self._balancer.num_workers, num_workers)
-        # A new cluster takes requests once all its workers have joined, and a restarted router once any has.
+        # A new cluster takes requests once all its workers have joined and hold the adapters. A restarted router does
+        # once any has joined.
         self._num_awaited_workers = self._balancer.num_workers if epoch == 0 else 1
+        self._awaits_adapters = epoch == 0
         self._starting = True
         self._stopping = False
         self._latencies = Latencies()
@@ -100,7 +124,7 @@ class RouterDriver:
         except UnavailableError:
             max_model_len = None
         batch_capacity = sum(worker.info.max_batch for worker in self._router.workers.values())
-        return ClusterInfo(self._router.config, self.ready, max_model_len, batch_capacity)
+        return ClusterInfo(self._router.config, self.ready, max_model_len, batch_capacity, self._adapters.digests)
 
     @property
     def ready(self) -> bool:
@@ -128,6 +152,42 @@ class RouterDriver:
 
     async def apply(self, changes: Mapping[str, Any]) -> None:
         config = self._router.config.changed(changes)
+        if not gives_key(changes, "adapters"):
+            self._reconfigure(config)
+            return
+        async with self._changing_adapters:
+            if config.adapters or self._adapters.served:
+                await self._serve_adapters(config.adapters)
+            self._reconfigure(self._router.config.changed(changes))  # other keys may have changed in the meantime
+
+    async def _serve_adapters(self, sources: Mapping[str, str]) -> None:
+        """Even an unchanged source is opened again, as it may have new content."""
+        assert self._open_adapters is not None
+        try:
+            adapters = await asyncio.to_thread(self._open_adapters, sources)
+        except StartError as error:
+            raise ConfigError(str(error)) from None
+        self._adapters.propose(adapters)
+        try:
+            self._flush()
+            await self._wait_until_held(adapters)
+        except BaseException:
+            self._adapters.withdraw()
+            self._flush()
+            raise
+        self._adapters.accept()
+        log.info("now adapters: %s", ", ".join(adapters) or "none")
+
+    async def _wait_until_held(self, adapters: Mapping[str, Adapter]) -> None:
+        while True:
+            obstacle = self._adapters.obstacle(adapters)
+            if obstacle is not None:
+                raise ConfigError(obstacle)
+            if self._adapters.are_held(adapters):
+                return
+            await asyncio.sleep(_ADAPTERS_POLL_S)
+
+    def _reconfigure(self, config: Config) -> None:
         self._router.reconfigure(config)
         log.info("now workers %s, ratio %s, %s", config.workers, config.ratio or "1:1", config.slo)
         self._view_changed.set()
@@ -167,6 +227,9 @@ class RouterDriver:
             num_workers=self._balancer.num_workers,
             joined=frozenset(self._router.workers),
             removed=frozenset(self._router.removed),
+            adapters=self._adapters.served,
+            starting=self._starting,
+            adapter_failure=self._adapters.obstacle(self._adapters.served),
         )
 
     async def drain(self) -> None:
@@ -189,19 +252,27 @@ class RouterDriver:
         if joined:
             log.info("worker %d joined: %s, %d KV blocks", hello.worker_id, hello.info.backend, hello.info.num_blocks)
             self._connections[hello.worker_id] = transport
-            if len(self._router.workers) >= min(self._num_awaited_workers, self._balancer.num_workers):
-                self._starting = False
+            self._end_start_if_ready()
         self._view_changed.set()
         self._flush()
         return joined
 
     def receive(self, worker_id: WorkerId, report: Report) -> None:
         self._router.receive(worker_id, report, _now_ms())
+        if self._starting:
+            self._end_start_if_ready()
         self._flush()
 
     def lose(self, worker_id: WorkerId) -> None:
         self._router.lose(worker_id, "its connection closed", _now_ms())
         self._flush()
+
+    def _end_start_if_ready(self) -> None:
+        have_joined = len(self._router.workers) >= min(self._num_awaited_workers, self._balancer.num_workers)
+        lack_adapters = self._awaits_adapters and not self._adapters.are_held(self._adapters.served)
+        if have_joined and not lack_adapters:
+            self._starting = False
+            self._view_changed.set()
 
     # Carrying out the router's decisions.
 

@@ -6,7 +6,7 @@ commands for workers and the updates for users. Each request gets exactly one la
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from ...engine.config import Config
 from ...engine.errors import UnavailableError
 from ...engine.kv.keys import key_chain
+from ...engine.model.adapters.adapter import Adapter
 from ...engine.request import Finish, Request, Update
 from ...engine.scheduling.budget import step_limit_ms
 from ...engine.scheduling.cost import StepCost
@@ -25,6 +26,7 @@ from ...engine.step import RunnerInfo, WorkerId
 from ...transfer.fetch.coordinator import TransferCoordinator
 from ...transfer.fetch.messages import Message, Pinned, RequestFetch, TransferDone
 from .. import messages
+from .adapters import Adapters
 from .attempts import Attempts
 from .balance import Balancer
 from .dispatch import route_queue
@@ -61,7 +63,9 @@ class Totals:
 
 
 class Router:
-    def __init__(self, config: Config, max_positions: int, epoch: int = 0) -> None:
+    def __init__(
+        self, config: Config, max_positions: int, epoch: int = 0, adapters: Mapping[str, Adapter] | None = None
+    ) -> None:
         """`config.workers` must be set. Each router of a cluster has a higher `epoch`, so its ids are new."""
         self.config = config
         self.totals = Totals()
@@ -71,6 +75,7 @@ class Router:
         self._membership = Membership(config.timeouts, self._send)
         self.workers = self._membership.workers
         self.removed = self._membership.removed
+        self.adapters = Adapters(adapters or {}, self.workers, self._send, first_number=epoch * _IDS_PER_EPOCH)
         self._attempts = Attempts(self._send, first_id=epoch * _IDS_PER_EPOCH)
         self._transfers = TransferCoordinator(self._send, first_number=epoch * _IDS_PER_EPOCH)
 
@@ -112,16 +117,18 @@ class Router:
         max_model_len = self.max_model_len
         for request in requests:
             check_length(request, max_model_len, limited_by_pool=max_model_len < self._max_positions)
+            if request.adapter is not None:
+                self.adapters.admit(request.adapter)
         check_queue(requests, self._requests.values(), self.config.limits)
 
         states = []
-        forks: defaultdict[tuple[tuple[int, ...], str], list[RequestState]] = defaultdict(list)
+        forks: defaultdict[tuple[tuple[int, ...], str, str | None], list[RequestState]] = defaultdict(list)
         for request in requests:
             request_id = RequestId(next(self._request_ids))
             chain = key_chain(self._key_root, request, self._info.block_size)
             state = RequestState(request_id, request, self._priority_of(request, now_ms), chain, now_ms)
             if request.forks:
-                state.siblings = forks[request.prompt, request.cache_salt]
+                state.siblings = forks[request.prompt, request.cache_salt, request.adapter]
                 state.siblings.append(state)
             if not request.is_beam_step:
                 self.totals.requests += 1
@@ -227,6 +234,8 @@ class Router:
                     worker.cost = event.cost
                     worker.tier_block_ms = event.tier_block_ms
                     worker.health.observe(event)
+                case messages.AdaptersHeld():
+                    self._adapters_held(worker, event)
                 case _:
                     assert_never(event)
 
@@ -267,6 +276,11 @@ class Router:
         if state is not None:
             state.trace = replace(state.trace, blocks_moved=state.trace.blocks_moved + landed.num_blocks)
 
+    def _adapters_held(self, worker: WorkerState, event: messages.AdaptersHeld) -> None:
+        self.adapters.held(worker, event)
+        for cause in event.failures.values():
+            self.notes.append(f"worker {worker.id} cannot load an adapter: {cause}")
+
     # Workers.
 
     def join(self, hello: messages.Hello) -> bool:
@@ -275,6 +289,7 @@ class Router:
             return False
         self._membership.join(hello)
         self._transfers.add_worker(hello.worker_id, hello.endpoint)
+        self.adapters.joined(self.workers[hello.worker_id])
         self._key_root = hello.key_root
         self._smallest_pool = min((worker.info for worker in self.workers.values()), key=attrgetter("num_blocks"))
         self._update_costs()
@@ -285,6 +300,7 @@ class Router:
         worker = self.workers.get(worker_id)
         if worker is not None:
             self.totals.lost_workers += 1
+            self.adapters.lost(worker)
             self._remove(worker, reason, now_ms)
 
     def retire(self, worker_ids: Collection[WorkerId], now_ms: float) -> None:
@@ -311,10 +327,21 @@ class Router:
             self.balancer.tick(self.meter.load, self.meter.num_filled, len(serving))
         self._assign_roles()
 
+        self.adapters.tick(self._requests.values())
+        self._fail_those_with_no_adapter()
+
         self._no_workers_s = 0.0 if self.workers else self._no_workers_s + TICK_S
         if self._no_workers_s > _MAX_NO_WORKERS_S:
             for state in list(self._queue):
                 self._fail(state, f"no worker has been available for {_MAX_NO_WORKERS_S} s")
+
+    def _fail_those_with_no_adapter(self) -> None:
+        if not any(worker.adapter_failures for worker in self.workers.values()):
+            return
+        for state in list(self._queue):
+            error = state.request.adapter and self.adapters.why_unrunnable(state.request.adapter)
+            if error:
+                self._fail(state, error)
 
     def _assign_roles(self) -> None:
         """Apply the config and the balancer's choices. Each worker hears of them in a ping, which it has to answer."""

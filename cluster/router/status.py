@@ -1,10 +1,12 @@
 """The body of `GET /status`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import combinations
 from typing import Any
 
 from ...engine.config import COLOCATED
+from ...engine.model.adapters.adapter import Adapter
 from ...transfer.fetch.link import link_between
 from ...transfer.fetch.tier_index import TierStats
 from .latencies import Latencies
@@ -19,6 +21,7 @@ def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, A
     workers = sorted(router.workers.values(), key=lambda worker: worker.id)
     return {
         "model": config.served_names[0],
+        "adapters": _describe_adapters(router.adapters.served, workers),
         "ratio": COLOCATED if config.most_workers == 1 else config.ratio or "1:1",
         "ratio_in_force": _ratio_in_force(workers),
         "wanted_workers": balancer.num_workers,
@@ -34,6 +37,18 @@ def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, A
         "gap_ms": latencies.gap.percentiles(now_ms),
         "totals": asdict(router.totals),
     }
+
+
+def _describe_adapters(adapters: Mapping[str, Adapter], workers: list[WorkerState]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "source": adapter.source,
+            "digest": adapter.digest,
+            "workers": [worker.id for worker in workers if adapter.digest in worker.adapters],
+        }
+        for name, adapter in adapters.items()
+    ]
 
 
 def _ratio_in_force(workers: list[WorkerState]) -> str:

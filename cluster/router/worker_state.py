@@ -54,6 +54,11 @@ class WorkerState:
         self.health = HealthMonitor(timeouts)
         self.earlier_peers = dict(hello.peers)  # from under an earlier router, and perhaps gone since
 
+        # Adapters, by digest.
+        self.adapters: frozenset[str] = frozenset()  # that it holds, and has not been told to drop
+        self.adapter_failures: dict[str, str] = {}  # why it could not load each of these
+        self.awaited_adapters: int | None = None  # the number of the `HoldAdapters` that it has yet to answer
+
         # Load is counted at dispatch, so a burst cannot pile up on a worker before it reports.
         self.prefill_ms = PendingWork()  # left to compute, for every prompt that it still holds
         self.decode_ms = PendingWork()  # added to each of its steps

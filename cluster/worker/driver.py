@@ -1,7 +1,7 @@
 """Runs a `Worker` on a real runner, real links and real tiers.
 
-One thread steps, one listens to the router, and the links and tiers call back on theirs. They share the worker under
-one lock, which is never held while the model runs, so a long step delays neither a fetch nor a heartbeat.
+One thread steps, one listens to the router, and the links, tiers and adapters call back on theirs. They share the
+worker under one lock, which is never held while the model runs, so a long step delays neither a fetch nor a heartbeat.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ from ...transfer.fetch.messages import StartTransfer
 from ...transfer.fetch.tier import TierResult, Tiers
 from ...transfer.io.connection import Address, Connection, dial
 from ...transfer.io.waiting import Deadline, LinkError
-from ..messages import Command, RemovePeer, decode_commands
+from ..messages import AdaptersHeld, Command, HoldAdapters, RemovePeer, decode_commands
+from .adapters import AdapterChanges, AdapterHolder
 from .worker import Worker
 
 _CONNECT_S = 5.0
@@ -25,15 +26,20 @@ _RECONNECT_S = 0.2
 
 
 class WorkerDriver:
-    def __init__(self, worker: Worker, runner: Runner, links: Links, tiers: Tiers, cores: Cores) -> None:
+    def __init__(
+        self, worker: Worker, runner: Runner, links: Links, tiers: Tiers, adapters: AdapterHolder, cores: Cores
+    ) -> None:
         self._worker = worker
         self._runner = runner
         self._links = links
         self._tiers = tiers
+        self._adapters = adapters
         self._cores = cores
         self._changed = threading.Condition()  # the one lock
         self._router: Connection | None = None  # while connected
         self._link_commands: list[StartTransfer | RemovePeer] = []  # not yet passed on to the links
+        self._adapter_changes = AdapterChanges(adapters, self._changed)
+        self._adapters_held: AdaptersHeld | None = None  # for the next report, which the next ping brings at the latest
         self._stopped = False
 
     def run(self, router: Address) -> None:
@@ -69,13 +75,16 @@ class WorkerDriver:
         launch_times_s: deque[float] = deque()  # of the steps in flight
         collected_s = 0.0
         while not self._stopped:
+            if self._adapter_changes.due is not None and not launch_times_s:
+                self._change_adapters(self._adapter_changes.due)
             with self._changed:
                 self._issue_link_commands()
-                plan = self._worker.plan(self._cores.part())
+                needs_gap = self._adapter_changes.due is not None  # so the steps in flight are collected first
+                plan = None if needs_gap else self._worker.plan(self._cores.part())
                 self._cores.hold(self._worker.gap_to_keep_ms)
                 self._flush()
                 if plan is None and not launch_times_s:
-                    if not self._stopped:
+                    if not (self._stopped or needs_gap):
                         self._changed.wait()
                     continue
             if plan is not None:
@@ -90,6 +99,12 @@ class WorkerDriver:
             with self._changed:
                 self._worker.absorb(results, (collected_s - began_s) * 1000)
 
+    def _change_adapters(self, change: AdaptersHeld) -> None:
+        self._adapters.use_adapters(change.digests)
+        with self._changed:
+            self._adapter_changes.finish()
+            self._adapters_held = change
+
     def _serve_router(self, router: Address) -> None:
         with dial(router, Deadline.after(_CONNECT_S)) as connection:
             try:
@@ -103,9 +118,12 @@ class WorkerDriver:
                     self._router = None
                     self._worker.drop_all()
 
-    def _handle(self, commands: list[Command]) -> None:
+    def _handle(self, commands: list[Command | HoldAdapters]) -> None:
         with self._changed:
             for command in commands:
+                if isinstance(command, HoldAdapters):
+                    self._adapter_changes.add(command)
+                    continue
                 self._worker.handle(command)
                 if isinstance(command, StartTransfer | RemovePeer):
                     self._link_commands.append(command)
@@ -140,6 +158,10 @@ class WorkerDriver:
         for op in self._worker.take_tier_ops():
             self._tiers.submit(op, self._tier_op_ended)
         report = self._worker.report()
-        if report is not None and self._router is not None:
-            with contextlib.suppress(OSError):  # the listening thread will find the connection broken too
-                self._router.send(report)
+        if report is None or self._router is None:
+            return
+        if self._adapters_held is not None:
+            report.events.append(self._adapters_held)
+            self._adapters_held = None
+        with contextlib.suppress(OSError):  # the listening thread will find the connection broken too
+            self._router.send(report)

@@ -10,7 +10,19 @@ from ...transfer.fetch.tier import TierResult, Tiers
 from ...transfer.io.connection import Address, Connection, dial
 from ...transfer.io.waiting import Deadline, LinkError
 from ..messages import RemovePeer
-from .rank_messages import RankHello, RunStep, StartShardTransfer, TierOpEnded, TransferEnded, decode_leader_command
+from .adapters import AdapterHolder, Failures
+from .rank_messages import (
+    AdaptersRead,
+    FollowerEvent,
+    RankHello,
+    ReadAdapters,
+    RunStep,
+    StartShardTransfer,
+    TierOpEnded,
+    TransferEnded,
+    UseAdapters,
+    decode_leader_command,
+)
 
 
 def join_leader(leader: Address, hello: RankHello, deadline: Deadline) -> Connection:
@@ -24,13 +36,14 @@ def join_leader(leader: Address, hello: RankHello, deadline: Deadline) -> Connec
 
 
 class FollowerRank:
-    def __init__(self, runner: Runner, links: Links, tiers: Tiers, leader: Connection) -> None:
+    def __init__(self, runner: Runner, links: Links, tiers: Tiers, adapters: AdapterHolder, leader: Connection) -> None:
         self.info = runner.info
         self._runner = runner
         self._links = links
         self._tiers = tiers
+        self._adapters = adapters
         self._leader = leader
-        self._sending = threading.Lock()  # the links and tiers call back on their own threads
+        self._sending = threading.Lock()  # the links, tiers and adapters call back on their own threads
 
     def follow(self) -> None:
         """Obey the leader until it goes."""
@@ -44,6 +57,10 @@ class FollowerRank:
                         self._links.start(transfer, self._transfer_ended)
                     case RemovePeer(peer):
                         self._links.remove_peer(peer)
+                    case ReadAdapters(number, adapters):
+                        self._adapters.read_adapters(number, adapters, self._adapters_read)
+                    case UseAdapters(digests):
+                        self._adapters.use_adapters(digests)
                     case tier_op:
                         self._tiers.submit(tier_op, self._tier_op_ended)
 
@@ -53,6 +70,9 @@ class FollowerRank:
     def _tier_op_ended(self, result: TierResult) -> None:
         self._send(TierOpEnded(result))
 
-    def _send(self, event: TransferEnded | TierOpEnded) -> None:
+    def _adapters_read(self, number: int, failures: Failures) -> None:
+        self._send(AdaptersRead(number, failures))
+
+    def _send(self, event: FollowerEvent) -> None:
         with self._sending, contextlib.suppress(OSError):  # `follow` will find the connection broken too
             self._leader.send(event)

@@ -1,13 +1,13 @@
 """Makes a worker's ranks look like one runner, with one set of links and tiers.
 
-The leader is rank 0, which has the scheduler. It sends the followers every plan, transfer and tier operation as it
-issues them itself. Each rank moves and stores its own shard, so a transfer or an operation has ended only once it has
-on all ranks. Without tensor parallelism there are no followers.
+The leader is rank 0, which has the scheduler. It sends the followers every plan, transfer, tier operation and change
+of adapters as it issues them itself. Each rank moves, stores and reads its own shard, so such work has ended only once
+it has on all ranks. Without tensor parallelism there are no followers.
 """
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from ...engine.errors import StartError
 from ...engine.kv.keys import BlockKey
+from ...engine.model.adapters.adapter import Adapter
 from ...engine.request import Sampling
 from ...engine.step import Row, RowResult, Runner, SampleRequest, StepPlan
 from ...transfer.fetch.link import Endpoint, Links, OnEnd, Transfer
@@ -24,7 +25,19 @@ from ...transfer.io.listener import Listener
 from ...transfer.io.waiting import Deadline, LinkError
 from ...transfer.links.group import rank_secret
 from ..messages import RemovePeer
-from .rank_messages import RankHello, RunStep, StartShardTransfer, TierOpEnded, TransferEnded, decode_follower_event
+from .adapters import AdapterHolder, Failures, OnRead
+from .rank_messages import (
+    AdaptersRead,
+    LeaderCommand,
+    RankHello,
+    ReadAdapters,
+    RunStep,
+    StartShardTransfer,
+    TierOpEnded,
+    TransferEnded,
+    UseAdapters,
+    decode_follower_event,
+)
 
 _PLAIN_SAMPLE = SampleRequest(Sampling(), 0)
 _T = TypeVar("_T")
@@ -73,9 +86,11 @@ class _RankResults(Generic[_T]):
 
 
 class Leader:
-    """The whole worker's `Runner`, `Links` and `Tiers`, made from rank 0's own and its followers."""
+    """The whole worker's `Runner`, `Links`, `Tiers` and `AdapterHolder`, made from rank 0's own and its followers."""
 
-    def __init__(self, runner: Runner, links: Links, tiers: Tiers, followers: Sequence[JoinedFollower]) -> None:
+    def __init__(
+        self, runner: Runner, links: Links, tiers: Tiers, adapters: AdapterHolder, followers: Sequence[JoinedFollower]
+    ) -> None:
         hellos = [follower.hello for follower in followers]
         self.info = runner.info
         self.endpoint = replace(links.endpoint, followers=tuple(hello.endpoint for hello in hellos))
@@ -83,9 +98,11 @@ class Leader:
         self._runner = runner
         self._links = links
         self._tiers = tiers
+        self._adapters = adapters
         self._followers = [follower.connection for follower in followers]
         self._transfer_errors = _RankResults[str | None](1 + len(followers))
         self._tier_results = _RankResults[TierResult](1 + len(followers))
+        self._adapter_failures = _RankResults[Failures](1 + len(followers))
         self._sending = threading.Lock()  # tier operations come from any thread
 
     def listen(self, on_loss: Callable[[], None]) -> None:
@@ -120,13 +137,23 @@ class Leader:
                 self._send_to_all(op)
         self._tiers.submit(op, self._add_tier_result)
 
+    def read_adapters(self, number: int, adapters: Sequence[Adapter], on_read: OnRead) -> None:
+        self._adapter_failures.expect(number, lambda failures: on_read(number, _all_failures(failures)))
+        with contextlib.suppress(OSError):  # the thread that listens to the follower will find it gone too
+            self._send_to_all(ReadAdapters(number, tuple(adapters)))
+        self._adapters.read_adapters(number, adapters, self._adapter_failures.add)
+
+    def use_adapters(self, digests: Collection[str]) -> None:
+        self._send_to_all(UseAdapters(tuple(digests)))
+        self._adapters.use_adapters(digests)
+
     def close(self) -> None:
         for follower in self._followers:
             follower.shutdown()
         self._links.close()
         self._tiers.close()
 
-    def _send_to_all(self, command: RunStep | TierOp) -> None:
+    def _send_to_all(self, command: LeaderCommand) -> None:
         with self._sending:
             Connection.send_to_all(self._followers, command)
 
@@ -143,6 +170,8 @@ class Leader:
                         self._transfer_errors.add(number, error)
                     case TierOpEnded(result):
                         self._add_tier_result(result)
+                    case AdaptersRead(number, failures):
+                        self._adapter_failures.add(number, failures)
         on_loss()
 
     def _add_tier_result(self, result: TierResult) -> None:
@@ -166,6 +195,10 @@ def _keys_on_all_ranks(own: Tiers, hellos: Sequence[RankHello]) -> dict[Tier, li
 
 def _first_error(errors: Sequence[str | None]) -> str | None:
     return next((error for error in errors if error), None)
+
+
+def _all_failures(of_ranks: Sequence[Failures]) -> Failures:
+    return {digest: cause for failures in of_ranks for digest, cause in failures.items()}
 
 
 def _combined(results: Sequence[TierResult]) -> TierResult:

@@ -7,6 +7,7 @@ must therefore watch for one that is frozen (`cluster/launch/watchdog.py`), and 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 import torch
@@ -16,6 +17,7 @@ from ...decode.speculation.runner import SpeculativeRunner
 from ...engine.config import Config
 from ...engine.cores import Cores, OwnCores
 from ...engine.errors import StartError
+from ...engine.model.adapters.weights import read_adapter
 from ...engine.model.spec import Checkpoint
 from ...engine.model.weights import fetch_weights
 from ...engine.placement import Placement
@@ -32,6 +34,7 @@ from ...transfer.links.nccl import check_nccl
 from ...transfer.links.rank_links import RankLinks
 from ...transfer.tiers.folders import claim_number
 from ...transfer.tiers.rank_tiers import RankTiers, open_stores
+from .adapters import RankAdapters
 from .driver import WorkerDriver
 from .follower import FollowerRank, join_leader
 from .leader import JoinedFollower, Leader, accept_followers
@@ -68,7 +71,9 @@ class LeaderRank:
         with self._claims, closing(self._leader):
             fit = CostFit(probe(self._runner, self._max_positions, self._cores), self.info.chosen_share)
             worker = Worker(worker_id, self._runner.info, key_root, fit, self._leader.contents)
-            self._driver = WorkerDriver(worker, self._runner, links=self._leader, tiers=self._leader, cores=self._cores)
+            self._driver = WorkerDriver(
+                worker, self._runner, links=self._leader, tiers=self._leader, adapters=self._leader, cores=self._cores
+            )
             self._leader.listen(on_loss=self.stop)
             self._driver.run(router)
 
@@ -112,16 +117,18 @@ def load_rank(
     stores = open_stores(config, runner.pool, runner.info.fingerprint, disk_number, location.rank, memory.copier)
     tiers = RankTiers(stores)
     links = RankLinks(memory, runner.pool, location.node, location.host, config.timeouts.transfer_s)
+    read = partial(read_adapter, table=checkpoint.spec.tensors, rank=location.rank, num_ranks=config.tensor_parallel)
+    adapters = RankAdapters(read, runner.set_adapters)
 
     followers: list[JoinedFollower] = []
     if rendezvous is not None:
         assert group is not None
         if not is_leader:
             connection = _meet_leader(group, rendezvous, placement, RankHello(links.endpoint, tiers.contents), step_s)
-            return FollowerRank(runner, links, tiers, connection)
+            return FollowerRank(runner, links, tiers, adapters, connection)
         followers = _meet_followers(group, rendezvous, placement, step_s)
 
-    leader = Leader(runner, links, tiers, followers)
+    leader = Leader(runner, links, tiers, adapters, followers)
     cores: Cores = placement.sharing.cores if placement.sharing else OwnCores()
     worker_runner: Runner = leader
     if proposer is not None:

@@ -3,6 +3,7 @@
 from msgspec import Struct, msgpack
 
 from ...engine.kv.keys import BlockKey
+from ...engine.model.adapters.adapter import Adapter
 from ...engine.step import StepPlan
 from ...transfer.fetch.link import Endpoint, Transfer
 from ...transfer.fetch.messages import Message
@@ -20,7 +21,16 @@ class StartShardTransfer(Message, frozen=True):
     transfer: Transfer  # its peer is the same rank of the other worker
 
 
-LeaderCommand = RunStep | StartShardTransfer | RemovePeer | TierOp
+class ReadAdapters(Message, frozen=True):
+    number: int
+    adapters: tuple[Adapter, ...]
+
+
+class UseAdapters(Message, frozen=True):
+    digests: tuple[str, ...]
+
+
+LeaderCommand = RunStep | StartShardTransfer | RemovePeer | ReadAdapters | UseAdapters | TierOp
 
 # From a follower.
 
@@ -41,5 +51,12 @@ class TierOpEnded(Message, frozen=True):
     result: TierResult
 
 
+class AdaptersRead(Message, frozen=True):
+    number: int
+    failures: dict[str, str]
+
+
+FollowerEvent = TransferEnded | TierOpEnded | AdaptersRead
+
 decode_leader_command = msgpack.Decoder(LeaderCommand).decode
-decode_follower_event = msgpack.Decoder(TransferEnded | TierOpEnded).decode
+decode_follower_event = msgpack.Decoder(FollowerEvent).decode

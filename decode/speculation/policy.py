@@ -98,7 +98,7 @@ def with_drafts(plan: StepPlan, drafts: list[list[int]]) -> StepPlan:
         for offset, token_id in enumerate(draft, start=1):
             assert row.sample is not None
             sample = SampleRequest(row.sample.sampling, row.sample.position + offset)
-            rows.append(Row(row.sequence_id, row.start + offset, (token_id,), row.blocks, sample))
+            rows.append(Row(row.sequence_id, row.start + offset, (token_id,), row.blocks, sample, adapter=row.adapter))
     return StepPlan(tuple(rows), plan.retired, plan.copies)
 
 

@@ -8,7 +8,7 @@ from .watch import shown_role
 
 
 def add_commands(commands: Commands) -> None:
-    parser = commands.add_parser("apply", help="change a running cluster's ratio, workers or slo to a config's")
+    parser = commands.add_parser("apply", help="change a running cluster's ratio, workers, slo or adapters")
     parser.add_argument("config", help="a YAML file")
     add_url(parser)
     parser.set_defaults(run=_run)
@@ -20,6 +20,7 @@ def _run(options: argparse.Namespace) -> None:
     # The file means what it would at a start: a live key that it leaves out goes back to its default.
     changes["ratio"] = config.ratio
     changes["slo"] = config.slo.model_dump()
+    changes["adapters"] = config.adapters
     changes["workers"] = changes.get("workers") or config.written_workers
     with connect(options.url) as client:
         status = client.apply(changes)
@@ -29,4 +30,6 @@ def _run(options: argparse.Namespace) -> None:
     num_starting = status["wanted_workers"] - len(status["workers"])
     if num_starting > 0:
         summary += f"; {num_starting} starting"
+    if config.adapters:
+        summary += f"; adapters: {', '.join(config.adapters)}"
     print(summary)

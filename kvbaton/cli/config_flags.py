@@ -13,6 +13,7 @@ _DEST_PREFIX = "config."
 _VLLM_DEST_PREFIX = "vllm."
 _SHORT_FLAGS = {"tensor_parallel": ["-tp"], "workers": ["-dp"], "server.allow_keyless": ["--allow-keyless"]}
 _LIST_KEYS = ("served_model_name", "server.cors_origins")
+_PAIRS_KEYS = ("adapters",)
 _SWITCH_KEYS = ("server.allow_keyless",)
 
 # Values that vLLM spells differently.
@@ -34,6 +35,8 @@ def add_config_flags(parser: argparse.ArgumentParser, keys: Iterable[str]) -> No
         form: dict[str, Any] = {"metavar": "VALUE"}
         if key in _LIST_KEYS:
             form["nargs"] = "+"
+        elif key in _PAIRS_KEYS:
+            form = {"metavar": "NAME=VALUE", "nargs": "+", "action": "extend"}
         elif key in _SWITCH_KEYS:
             form = {"action": "store_const", "const": True}
         group.add_argument(*flags, dest=_DEST_PREFIX + key, help=f"sets {key}", **form)
@@ -84,9 +87,23 @@ def _given(options: argparse.Namespace, prefix: str) -> dict[str, Any]:
 def _value(key: str, written: Any) -> Any:
     if key in _LIST_KEYS:
         return _list_value(key, written)
+    if key in _PAIRS_KEYS:
+        return _pairs_value(key, written)
     if key in _TOKEN_COUNT_KEYS and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", written)):
         return round(float(match[1]) * _MULTIPLES[match[2]])
     return _SYNONYMS.get(key, {}).get(written, written)
+
+
+def _pairs_value(key: str, words: list[str]) -> dict[str, str]:
+    pairs = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise ConfigError(f"{_flag(key)} has {word}, which should be NAME=VALUE, such as sql=./adapters/sql")
+        if name in pairs:
+            raise ConfigError(f"{_flag(key)} gives '{name}' twice")
+        pairs[name] = value
+    return pairs
 
 
 def _list_value(key: str, words: list[str]) -> Any:

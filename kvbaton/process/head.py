@@ -11,6 +11,7 @@ import resource
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..cluster.launch.head_handle import HeadSpec
@@ -31,7 +32,7 @@ _MAX_OPEN_FILES = 65536
 class _Servers:
     """The router and the HTTP server, running."""
 
-    spec: HeadSpec  # with the ports and the checkpoint filled in
+    spec: HeadSpec  # with the ports, the checkpoint and the adapters filled in
     driver: RouterDriver
     http_server: "uvicorn.Server"
     router_task: asyncio.Task[None]
@@ -84,13 +85,16 @@ def _start_servers(spec: HeadSpec) -> _Servers:
 
     import uvicorn
 
+    from ..engine.model.adapters.opening import open_adapters
     from ..jobs import add_jobs
     from ..monitor import add_monitoring
     from ..server.app import create_app
     from .model import open_model
 
     checkpoint, tokenizer = open_model(config, earlier=spec.checkpoint)
-    driver = RouterDriver(config, checkpoint.spec.max_positions, spec.epoch, spec.num_workers)
+    opener = partial(open_adapters, table=checkpoint.spec.tensors)
+    adapters = opener(config.adapters) if spec.adapters is None else spec.adapters
+    driver = RouterDriver(config, checkpoint.spec.max_positions, spec.epoch, spec.num_workers, adapters, opener)
     app = create_app(driver, checkpoint, tokenizer)
     add_jobs(app, checkpoint)
     add_monitoring(app)
@@ -102,6 +106,7 @@ def _start_servers(spec: HeadSpec) -> _Servers:
         router=replace(spec.router, port=router_socket.getsockname()[1]),
         http_port=http_socket.getsockname()[1],
         checkpoint=spec.checkpoint or checkpoint,
+        adapters=adapters,
     )
     router_task = asyncio.create_task(driver.run(router_socket, spec.router.secret))
     http_task = asyncio.create_task(http_server.serve([http_socket]))

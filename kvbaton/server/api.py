@@ -51,10 +51,12 @@ class Api:
 
     async def read(self, raw: bytes, reader: Reader[T]) -> T:
         """Have a dialect or a query read a body, in a thread."""
-        max_model_len = self._service.info.max_model_len
+        info = self._service.info
+        max_model_len = info.max_model_len
         if max_model_len is None:
             raise UnavailableError("the cluster is starting: no worker has joined yet")
-        return await self.off_loop(len(raw), lambda: reader(raw, self._preprocessor, max_model_len))
+        preprocessor = self._preprocessor.with_adapters(info.adapters)
+        return await self.off_loop(len(raw), lambda: reader(raw, preprocessor, max_model_len))
 
     async def run(self, parsed: Parsed, *, background: bool = False) -> Json:
         """The unstreamed response. Cancelling this call cancels the requests."""

@@ -115,19 +115,24 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
     served_names = service.info.config.served_names
     created = int(time.time())
 
-    def describe_model(name: str) -> Json:
+    def describe_models() -> dict[str, Json]:
         info = service.info
-        return model_json(name, created, info.max_model_len if info.ready else None)
+        max_model_len = info.max_model_len if info.ready else None
+        described = {name: model_json(name, created, max_model_len) for name in (*served_names, *info.adapters)}
+        for name in info.adapters:
+            described[name]["parent"] = served_names[0]
+        return described
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JsonResponse(model_list_json([describe_model(name) for name in served_names]))
+        return JsonResponse(model_list_json(list(describe_models().values())))
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        if name not in served_names:
-            raise NotFoundError(f"the only model served here is {served_names[0]!r}")
-        return JsonResponse(describe_model(name))
+        described = describe_models()
+        if name not in described:
+            raise NotFoundError(f"the only models served here are {', '.join(map(repr, described))}")
+        return JsonResponse(described[name])
 
 
 def _add_cluster_routes(app: FastAPI, service: Service) -> None:

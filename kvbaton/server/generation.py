@@ -28,6 +28,7 @@ class Truncation:
 class GenerationOptions:
     """What a user asks for, beside the prompt. A dialect checks each value's range, and the `Preprocessor` the rest."""
 
+    model: str | None = None  # an adapter's name picks that adapter
     max_tokens: int | None = None  # None runs to the model's limit, and 0 only scores the prompt
     min_tokens: int = 0
     num_choices: int = 1  # for each prompt
@@ -72,6 +73,7 @@ class GenerationOptions:
 class Generation:
     """The cluster's requests for one response, and how to read their tokens. Every run of it gives the same result."""
 
+    model: str  # the name in the response
     requests: Sequence[Request]  # one for each choice: those of the first prompt, then those of the next
     num_choices: int  # for each prompt
     beam_search: BeamSearch | None
@@ -86,6 +88,11 @@ class Generation:
     reasoning_format: ReasoningFormat
     answer_start: str  # what the prompt already holds of the answer
     calls: AllowedCalls | None
+
+    @property
+    def adapter(self) -> str | None:
+        """The digest, if `model` is an adapter's name."""
+        return self.requests[0].adapter
 
     @property
     def has_logprobs(self) -> bool:

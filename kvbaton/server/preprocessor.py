@@ -4,10 +4,11 @@ Every fault that depends on the model or on the limits is found here, before any
 and touches nothing that changes, so it is meant for threads.
 """
 
+import copy
 import hashlib
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -30,8 +31,8 @@ _NO_LIMIT = sys.maxsize  # on a prompt's tokens
 
 class Preprocessor:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Any, served_names: Sequence[str], limits: Limits) -> None:
-        self.model = served_names[0]  # the name in responses
         self._served_names = served_names
+        self._adapters: Mapping[str, str] = {}
         self.limits = limits
         self._vocab_size = checkpoint.spec.vocab_size
         self._prompt_builder = PromptBuilder(tokenizer)
@@ -40,10 +41,17 @@ class Preprocessor:
         self.reasoning_end_id = None if form is None else self.vocabulary.added_ids[form.tags[0]]
         self._sampling_builder = SamplingBuilder(checkpoint, self.vocabulary)
 
+    def with_adapters(self, adapters: Mapping[str, str]) -> Self:
+        """A preprocessor for which these adapters are served. They are digests, by name."""
+        other = copy.copy(self)
+        other._adapters = adapters
+        return other
+
     def check_model(self, name: str | None) -> None:
-        """Raise NotFoundError if a request names a model, and that is not a served name."""
-        if name and name not in self._served_names:
-            raise NotFoundError(f"the model {name[:200]!r} is not served here: this cluster has {self.model!r}")
+        """Raise NotFoundError if a request names a model, and that is neither a served name nor an adapter's."""
+        if name and name not in self._served_names and name not in self._adapters:
+            served = ", ".join(map(repr, [self._served_names[0], *self._adapters]))
+            raise NotFoundError(f"the model {name[:200]!r} is not served here: this cluster has {served}")
 
     def tokenize_text(self, text: str, add_special_tokens: bool) -> list[int]:
         """The ids that a generation from this text would get, however many they are."""
@@ -93,6 +101,7 @@ class Preprocessor:
         echo = options.echo and not options.resume_token_ids  # a client that resumes has had the prompt
         wanted_scores = (options.num_prompt_logprobs, options.num_logprobs if echo else None)
         num_prompt_logprobs = max((count for count in wanted_scores if count is not None), default=None)
+        model = options.model if options.model and options.model in self._adapters else self._served_names[0]
 
         requests: list[Request] = []
         for prompt, max_tokens in zip(prompts, all_max_tokens, strict=True):
@@ -106,12 +115,14 @@ class Preprocessor:
                 num_prompt_logprobs=num_prompt_logprobs or 0,
                 priority=options.priority,
                 forks=options.num_choices > 1,
+                adapter=self._adapters.get(model),
             )
             for _ in range(options.num_choices):
                 seed = choice_seed(sampling.seed, len(requests))
                 requests.append(replace(request, sampling=replace(sampling, seed=seed)))
 
         return Generation(
+            model=model,
             requests=requests,
             num_choices=options.num_choices,
             beam_search=options.beam_search,

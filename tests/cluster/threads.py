@@ -5,12 +5,14 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import chain
 
 from kvbaton.cluster.router.driver import RouterDriver
 from kvbaton.cluster.worker.neighbours import SharedFiles
 from kvbaton.cluster.worker.rank import RankLocation, load_rank
 from kvbaton.engine.config import Config
+from kvbaton.engine.model.adapters.opening import open_adapters
 from kvbaton.engine.placement import Placement
 from kvbaton.engine.runtime.load import vector_paths
 from kvbaton.transfer.io.connection import Address
@@ -46,7 +48,8 @@ async def running(checkpoint, nodes, num_threads=1, leaders=None, **settings):
     config = Config.parse(defaults | settings)
     listener = socket.create_server((HOST, 0))
     address = Address(*listener.getsockname(), b"s" * 32)
-    driver = RouterDriver(config, checkpoint.spec.max_positions, 0)
+    opener = partial(open_adapters, table=checkpoint.spec.tensors)
+    driver = RouterDriver(config, checkpoint.spec.max_positions, 0, 0, opener(config.adapters), opener)
     routing = asyncio.create_task(driver.run(listener, address.secret))
 
     files = {}

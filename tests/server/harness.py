@@ -93,12 +93,13 @@ class ScriptedService:
         self.config = Config.parse({"model": self._checkpoint.name, **settings})
         self.ready, self.max_model_len = True, 1024
         self.script, self.batch_size, self.gap_s = None, 3, 0
+        self.adapters = {}
         self.streams, self.refusals = [], []
         self.max_opens, self.num_opens, self.num_cancelled_opens = float("inf"), 0, 0
 
     @property
     def info(self):
-        return ClusterInfo(self.config, self.ready, self.max_model_len, self.batch_capacity)
+        return ClusterInfo(self.config, self.ready, self.max_model_len, self.batch_capacity, self.adapters)
 
     @property
     def last(self):

@@ -25,7 +25,7 @@ def _parse(raw: bytes, preprocessor: Preprocessor, max_model_len: int) -> Parsed
     max_depth = preprocessor.limits.json_depth
     options = body.options(body.max_completion_tokens or body.max_tokens, num_logprobs, max_depth)
     generation = preprocessor.from_conversation(body.conversation(max_depth), options, max_model_len)
-    return Parsed(generation, _ChatRenderer(body, preprocessor.model, preprocessor.vocabulary))
+    return Parsed(generation, _ChatRenderer(body, generation.model, preprocessor.vocabulary))
 
 
 class _ChatRenderer(OpenAiRenderer):

@@ -26,7 +26,7 @@ def _parse(raw: bytes, preprocessor: Preprocessor, max_model_len: int) -> Parsed
     body = parse_body(raw, CompletionBody, preprocessor)
     options = body.options(body.max_tokens, body.logprobs, preprocessor.limits.json_depth, echo=body.echo)
     generation = preprocessor.from_prompts(_prompts(body), options, max_model_len)
-    return Parsed(generation, _CompletionRenderer(body, preprocessor.model, preprocessor.vocabulary))
+    return Parsed(generation, _CompletionRenderer(body, generation.model, preprocessor.vocabulary))
 
 
 def _prompts(body: CompletionBody) -> Sequence[Prompt]:

@@ -37,7 +37,7 @@ def _parse(raw: bytes, preprocessor: Preprocessor, max_model_len: int) -> Parsed
     output_format = body.output_config.format or body.output_format
     options = body.options(None, body.stop_sequences, output_format.schema if output_format else None)
     generation = preprocessor.from_conversation(_conversation(body), options, max_model_len)
-    return Parsed(_at_most(generation, body.max_tokens), MessagesRenderer(body, preprocessor.model))
+    return Parsed(_at_most(generation, body.max_tokens), MessagesRenderer(body, generation.model))
 
 
 def _at_most(generation: Generation, max_tokens: int) -> Generation:

@@ -143,6 +143,7 @@ class Body(Closed, kw_only=True):
     ) -> GenerationOptions:
         """Completions and chat spell `max_tokens`, `num_logprobs` and `echo` differently. `max_depth` limits JSON."""
         options = GenerationOptions(
+            model=self.model,
             max_tokens=max_tokens,
             min_tokens=self.min_tokens,
             num_choices=self.n,

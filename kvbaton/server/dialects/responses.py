@@ -36,7 +36,7 @@ def _parse(store: ResponseStore | None, raw: bytes, preprocessor: Preprocessor, 
     keep = None
     if store is not None and body.store:
         keep = partial(store.put, history=History.of(items))
-    return Parsed(generation, ResponsesRenderer(body, preprocessor, keep))
+    return Parsed(generation, ResponsesRenderer(body, generation.model, preprocessor, keep))
 
 
 def _add_item_types(fields: Json) -> None:

@@ -44,7 +44,9 @@ _ECHOED_FIELDS = (
 class ResponsesRenderer(PartsRenderer):
     """`keep` is given the finished response before the client is, so the client's next request finds it stored."""
 
-    def __init__(self, body: ResponsesBody, preprocessor: Preprocessor, keep: Callable[[Json], None] | None) -> None:
+    def __init__(
+        self, body: ResponsesBody, model: str, preprocessor: Preprocessor, keep: Callable[[Json], None] | None
+    ) -> None:
         super().__init__()
         self.id = f"resp_{secrets.token_hex(12)}"
         self.streamed = body.stream
@@ -55,7 +57,7 @@ class ResponsesRenderer(PartsRenderer):
             "id": new_response_id(self.id),
             "object": "response",
             "created_at": int(time.time()),
-            "model": preprocessor.model,
+            "model": model,
             "status": "in_progress",
             "output": [],
             "usage": None,

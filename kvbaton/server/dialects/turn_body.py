@@ -34,6 +34,7 @@ class TurnBody(Closed, kw_only=True):
     def options(self, max_tokens: int | None, stop: Sequence[str], json_schema: Json | None) -> GenerationOptions:
         """The arguments are the options that the two dialects spell differently."""
         return GenerationOptions(
+            model=self.model,
             max_tokens=max_tokens,
             stop=stop,
             json_schema=json_schema,

@@ -1,0 +1,274 @@
+"""Requests with adapters get the same tokens and logprobs, bit for bit, whatever they share and the cluster does."""
+
+import asyncio
+import dataclasses
+import os
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from msgspec.structs import replace
+
+from kvbaton import Cluster
+from kvbaton.cli import main
+from kvbaton.cluster.worker import rank
+from kvbaton.decode.speculation import runner as speculation
+from kvbaton.engine.errors import ConfigError, NotFoundError, StartError
+from kvbaton.engine.kv.layout import KvLayout
+from kvbaton.engine.model.checkpoint import open_checkpoint
+from kvbaton.engine.model.shard import Shard
+from kvbaton.engine.request import Request, Sampling
+from kvbaton.engine.runtime.load import vector_paths
+from kvbaton.server.api import Api
+from tests.adapters import peft_adapter, random_adapter
+
+from .conftest import EXACT, at_rest, eventually, process_tree, titled, tokens
+from .streams import answers
+from .threads import running
+
+pytestmark = pytest.mark.skipif(not vector_paths(), reason="the native kernels are not built")
+
+PROMPT = tuple(tokens(1, 41))
+SAMPLED = Sampling(seed=1, temperature=1, num_logprobs=20)
+
+
+@pytest.fixture(scope="module")
+def opened(model):
+    return open_checkpoint(str(model))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(opened):
+    return opened[0]
+
+
+@pytest.fixture(scope="module")
+def sources(checkpoint, tmp_path_factory):
+    shapes = {"all": {}, "wide": {"rank": 19, "seed": 1}, "values": {"rank": 1, "only": "v_proj"}}
+    table = checkpoint.spec.tensors
+    return {name: random_adapter(tmp_path_factory.mktemp(name), table, **shape) for name, shape in shapes.items()}
+
+
+def one_for_each(driver, prompt=PROMPT, max_tokens=20, **fields):
+    """The same request for the model itself and for each adapter."""
+    digests = (None, *driver.info.adapters.values())
+    return [Request(tuple(prompt), max_tokens, SAMPLED, adapter=digest, **fields) for digest in digests]
+
+
+async def each_alone_and_cold(driver, requests):
+    cold = [replace(request, cache_salt=f"cold {index}", forks=False) for index, request in enumerate(requests)]
+    return [(await answers(driver, [request]))[0] for request in cold]
+
+
+async def totals(driver):
+    return (await driver.status())["totals"]
+
+
+def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(checkpoint, sources):
+    pool_bytes = 18 * KvLayout(Shard.of(checkpoint.spec), "bfloat16", 16).block_bytes
+
+    async def check():
+        async with running(checkpoint, "a", adapters=sources) as (driver, _):
+            requests = one_for_each(driver, max_tokens=140) + 2 * one_for_each(driver, tokens(5, 37), forks=True)
+            expected = await each_alone_and_cold(driver, requests)
+            assert len(set(map(tuple, expected))) == 8
+        async with running(checkpoint, "a") as (driver, _):
+            assert await answers(driver, requests[:1]) == expected[:1]
+
+        leaders = []
+        settings = {"adapters": sources, "chunk_tokens": 7, "kv": {"block_size": 16, "memory": pool_bytes}}
+        async with running(checkpoint, "aa", leaders=leaders, **settings) as (driver, _):
+            assert await answers(driver, requests) == expected
+            status = await driver.status()
+            assert status["totals"]["blocks_moved"] and status["totals"]["cached_tokens"]
+            assert any(worker["preemptions"] for worker in status["workers"])
+
+            again = asyncio.ensure_future(answers(driver, requests))
+            while (await totals(driver))["output_tokens"] < status["totals"]["output_tokens"] + 20:
+                await asyncio.sleep(0)
+            leaders[next(worker["id"] for worker in status["workers"] if worker["role"] == "decode")].stop()
+            assert await again == expected
+            assert (await totals(driver))["replays"]
+
+    asyncio.run(check())
+
+
+def test_the_cache_is_shared_only_by_adapters_with_the_same_content(checkpoint, sources, tmp_path):
+    adapters = sources | {"copy": shutil.copytree(sources["all"], tmp_path / "copy")}
+
+    async def check():
+        async with running(checkpoint, "a", adapters=adapters) as (driver, _):
+            counts = []
+            for request in one_for_each(driver, max_tokens=1):
+                await answers(driver, [request])
+                counts.append((await totals(driver))["cached_tokens"])
+            assert counts == [0, 0, 0, 0, 32]
+
+    asyncio.run(check())
+
+
+def test_draft_tokens_are_verified_with_the_adapter(checkpoint, sources, monkeypatch):
+    monkeypatch.setattr("kvbaton.decode.speculation.policy._RETRY_STEPS", 1)  # on a tiny model, drafting never pays
+    drafted = set()
+    with_drafts = speculation.with_drafts
+
+    def note_drafts(plan, drafts):
+        drafted.update(row.adapter for row, draft in zip(plan.rows, drafts, strict=True) if draft)
+        return with_drafts(plan, drafts)
+
+    monkeypatch.setattr(speculation, "with_drafts", note_drafts)
+
+    async def answer(checkpoint, **settings):
+        async with running(checkpoint, "a", adapters=sources, **settings) as (driver, _):
+            return await each_alone_and_cold(driver, one_for_each(driver, max_tokens=60))
+
+    drafting = dataclasses.replace(checkpoint, draft=checkpoint)
+    assert asyncio.run(answer(drafting, speculation={"draft": "tiny"})) == asyncio.run(answer(checkpoint))
+    assert len(drafted) == 4
+
+
+def test_a_pipeline_runs_every_stage_with_the_adapter(checkpoint, sources, monkeypatch):
+    monkeypatch.setattr(
+        "kvbaton.cluster.router.helpers._prefill_ms", lambda route, state, helpers, costs: -len(helpers)
+    )
+
+    async def check():
+        settings = {"adapters": sources, "chunk_tokens": 32, "ratio": "colocated"}
+        async with running(checkpoint, "a", **settings) as (driver, _):
+            request = one_for_each(driver, tokens(2, 300))[1]
+            [expected] = await answers(driver, [request])
+        async with running(checkpoint, "ab", **settings) as (driver, _):
+            [stream] = await driver.open([request])
+            updates = [update async for updates in stream for update in updates]
+        assert len(updates[0].trace.pipeline_workers) == 2
+        assert [replace(update, trace=None) for update in updates] == expected
+
+    asyncio.run(check())
+
+
+def test_two_ranks_take_an_adapter_under_a_stream_and_score_as_peft_does(model, opened, tmp_path):
+    logprobs = peft_adapter(tmp_path, model, PROMPT).log_softmax(-1)
+    expected = [logprobs[position, token_id].item() for position, token_id in enumerate(PROMPT[1:])]
+    long = Request(PROMPT, 400, SAMPLED)
+
+    async def check():
+        async with running(opened[0], "a", tensor_parallel=2, dtype="float32") as (driver, _):
+            streaming = asyncio.ensure_future(answers(driver, [long]))
+            await driver.apply({"adapters": {"mine": str(tmp_path)}})
+            assert len((await streaming)[0]) == 400
+
+            api = Api(driver, *opened)
+            body = {"model": "mine", "prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 0}
+            [choice] = (await api.run(await api.prepare("/v1/completions", body)))["choices"]
+            assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
+
+    asyncio.run(check())
+
+
+def test_requests_and_beams_finish_on_the_adapter_that_they_began_with(opened, sources):
+    beams = {"model": "mine", "prompt": PROMPT, "use_beam_search": True, "n": 3, "max_tokens": 30, "ignore_eos": True}
+
+    async def check():
+        async with running(opened[0], "aa", adapters={"mine": sources["all"]}, max_batch=1) as (driver, _):
+            api = Api(driver, *opened)
+            search = await api.prepare("/v1/completions", beams)
+            request = one_for_each(driver, max_tokens=300)[1]
+            [expected] = await answers(driver, [request])
+            best = (await api.run(search))["choices"]
+
+            queued = asyncio.ensure_future(answers(driver, [request] * 8))
+            await driver.apply({"adapters": {"mine": str(sources["wide"])}})
+            assert (await api.run(search))["choices"] == best
+            assert (await api.run(await api.prepare("/v1/completions", beams)))["choices"] != best
+            await driver.apply({"adapters": {}})
+            assert await queued == [expected] * 8
+            with pytest.raises(NotFoundError):
+                await api.prepare("/v1/completions", beams)
+
+    asyncio.run(check())
+
+
+def test_streams_go_on_while_a_rank_reads_and_its_failure_changes_nothing(checkpoint, sources, monkeypatch):
+    reading, may_fail = threading.Event(), threading.Event()
+    read_adapter = rank.read_adapter
+
+    def read_or_fail(adapter, table, rank, num_ranks):
+        if rank == 1 and adapter.folder == str(sources["wide"]):
+            reading.set()
+            may_fail.wait(60)
+            raise StartError("the disk is on fire")
+        return read_adapter(adapter, table, rank, num_ranks)
+
+    monkeypatch.setattr(rank, "read_adapter", read_or_fail)
+
+    async def check():
+        async with running(checkpoint, "a", tensor_parallel=2, adapters={"mine": sources["all"]}) as (driver, _):
+            before = driver.info
+            requests = one_for_each(driver)
+            expected = await answers(driver, requests)
+            changes = {"ratio": "auto", "adapters": {name: str(sources[name]) for name in ("values", "wide")}}
+            applying = asyncio.ensure_future(driver.apply(changes))
+            assert await asyncio.to_thread(reading.wait, 60)
+            assert await answers(driver, requests) == expected
+            may_fail.set()
+            with pytest.raises(ConfigError, match="worker 0 cannot load the adapter 'wide': the disk is on fire"):
+                await applying
+            assert driver.info == before
+            assert await answers(driver, requests) == expected
+
+    asyncio.run(check())
+
+
+def test_a_real_cluster_through_apply_kills_and_changed_files(model, checkpoint, sources, tmp_path, capsys):
+    folder = shutil.copytree(sources["all"], tmp_path / "mine")
+    settings = {"local_prefill": "never", "kv": {"memory": "4MiB"}, "state_dir": tmp_path / "state"}
+    with Cluster.start(model=model, device="cpu", adapters={"first": sources["all"]}, **settings) as cluster:
+        client = cluster.client
+
+        def answer(name, max_tokens=16):
+            return client.generate(list(PROMPT), model=name, max_tokens=max_tokens, **EXACT).token_ids
+
+        def holders():
+            return {adapter["name"]: adapter["workers"] for adapter in client.status()["adapters"]}
+
+        def kill_the_decode_worker():
+            [worker] = [worker for worker in client.status()["workers"] if worker["role"] == "decode"]
+            os.kill(worker["pid"], signal.SIGKILL)
+            eventually(lambda: worker["id"] not in [each["id"] for each in client.status()["workers"]])
+
+        assert holders() == {"first": [0, 1]}
+        expected = answer("first", 2000)
+        assert expected[:16] != answer(None)
+
+        (tmp_path / "new.yaml").write_text(f"model: {model}\nadapters:\n  Mine: {folder}\n")
+        assert main(["apply", str(tmp_path / "new.yaml"), "--url", cluster.url]) == 0
+        assert "adapters: Mine" in capsys.readouterr().out
+        with pytest.raises(ConfigError, match=r"'bad' .* has no adapter_config\.json"):
+            client.apply({"adapters": {"bad": str(model)}, "workers": 3})
+        assert (holders(), client.status()["wanted_workers"]) == ({"Mine": [0, 1]}, 2)
+
+        # A stream outlives a worker, whose replacement gets the adapter.
+        stream = client.stream(list(PROMPT), model="Mine", max_tokens=2000, **EXACT)
+        pieces = [next(stream), next(stream)]
+        with ThreadPoolExecutor(1) as pool:
+            rest = pool.submit(list, stream)
+            kill_the_decode_worker()
+        assert [token for piece in pieces + rest.result() for token in piece.token_ids] == expected
+        eventually(lambda: len(holders()["Mine"]) == 2)
+
+        # Neither a new head nor a new worker takes changed files for the old ones.
+        shutil.copytree(sources["wide"], folder, dirs_exist_ok=True)
+        (head,) = titled(process_tree(cluster._daemon.pid), "ray::Head")
+        head.kill()
+        assert answer("Mine") == expected[:16]
+        at_rest(client, 2)
+        kill_the_decode_worker()
+        at_rest(client, 2)
+        eventually(lambda: "has changed since" in httpx.get(f"{cluster.url}/logs").text)
+        assert len(holders()["Mine"]) == 1 and answer("Mine") == expected[:16]
+
+        client.apply({"adapters": {"Mine": str(folder), "wide": str(sources["wide"])}})
+        assert len(holders()["Mine"]) == 2 and answer("Mine") == answer("wide") != expected[:16]
