@@ -39,6 +39,7 @@ def add_commands(commands: Commands) -> None:
     system = submit.add_mutually_exclusive_group()
     system.add_argument("--system", metavar="TEXT", help="a system prompt for every item")
     system.add_argument("--system-file", metavar="FILE", help="the same, from a file")
+    submit.add_argument("--model", metavar="NAME", help="an adapter for every item (default: none)")
     submit.add_argument("--max-tokens", type=int, help="default: until the answer ends")
     submit.add_argument("--temperature", type=float, help="default: the model's own")
     submit.add_argument("--settings", type=_json_object, default={}, metavar="JSON", help="other fields for every item")
@@ -115,6 +116,8 @@ def _upload(client: Client, items: Iterable[Item], settings: dict[str, Any], *, 
 def _job_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `Client.submit`. A flag wins over the same field in `--settings`."""
     settings = {"return_token_ids": False, **options.settings, "idempotency_key": options.idempotency_key}
+    if options.model is not None:
+        settings["model"] = options.model
     if options.max_tokens is not None:
         settings["max_tokens"] = options.max_tokens
     if options.temperature is not None:

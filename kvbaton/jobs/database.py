@@ -13,7 +13,7 @@ needs no free space.
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +41,8 @@ CREATE TABLE queue (rank BLOB PRIMARY KEY, position INTEGER) WITHOUT ROWID;
 CREATE TABLE results (serial INTEGER PRIMARY KEY AUTOINCREMENT, position INTEGER UNIQUE, failed INTEGER, outcome BLOB);
 PRAGMA user_version = {VERSION}
 """
+# Only a job that has used an adapter has this table.
+_ADAPTERS_SCHEMA = "CREATE TABLE IF NOT EXISTS adapters (name TEXT PRIMARY KEY, digest TEXT)"
 _NEIGHBOURS = """
 SELECT * FROM (SELECT chain, rank FROM items WHERE chain <= :chain ORDER BY chain DESC LIMIT 1) UNION ALL
 SELECT * FROM (SELECT chain, rank FROM items WHERE chain > :chain ORDER BY chain LIMIT 1)
@@ -98,7 +100,7 @@ class JobDatabase:
         return version
 
     def job(self) -> Job:
-        return Job(self._id, *self._execute("SELECT * FROM job").fetchone())
+        return Job(self._id, self._adapters(), *self._execute("SELECT * FROM job").fetchone())
 
     def defaults(self) -> JobDefaults:
         system, settings = self._execute("SELECT * FROM shared").fetchone()
@@ -174,6 +176,13 @@ class JobDatabase:
 
     # Running.
 
+    def pin_adapters(self, digests: Mapping[str, str]) -> Job:
+        """Tie each name to its digest for the rest of the job, unless it is tied already."""
+        self._execute(_ADAPTERS_SCHEMA)
+        for name, digest in digests.items():
+            self._execute("INSERT OR IGNORE INTO adapters VALUES (?, ?)", (name, digest))
+        return self.job()
+
     def add_results(self, seed: int, results: Sequence[ItemResult]) -> bool:
         """Store results, unless the job with this seed has been cancelled or replaced. Returns whether it runs on."""
         job = self.job()
@@ -205,6 +214,11 @@ class JobDatabase:
         self._execute("UPDATE job SET num_failed = 0")
         self._set_state_from_queue()
         return self.job()
+
+    def _adapters(self) -> dict[str, str]:
+        if self._execute("SELECT * FROM sqlite_master WHERE name = 'adapters'").fetchone() is None:
+            return {}
+        return dict(self._execute("SELECT name, digest FROM adapters"))
 
     def _neighbours(self, chain: bytes) -> Iterable[tuple[bytes, bytes]]:
         if not chain:  # a prompt shorter than one chunk shares nothing

@@ -1,11 +1,12 @@
 """Feeds one job's queued items to the cluster as background requests, and commits their results.
 
 An item counts as in flight until its result is committed. So memory stays bounded, and a full disk stops the job.
+If an adapter that the job has used is removed or replaced, the walk ends, and the items not yet started stay queued.
 """
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..cluster.service import Service
@@ -13,6 +14,7 @@ from ..engine.errors import KvbatonError, OverloadedError, UnavailableError
 from ..server.api import Api
 from ..server.dialects.batch import ItemRequest, JobDefaults, build_batch_request, build_request, item_error
 from ..server.dialects.dialect import Parsed
+from .identity import missing_adapter
 from .job import Item, ItemResult, Job
 from .pauses import DiskPauses
 from .store import JobStore
@@ -68,6 +70,7 @@ class JobFeeder:
         self._api = api
         self._limit = limit
         self._pauses = pauses
+        self._adapters = job.adapters
         self._in_flight: dict[int, int] = {}  # each item's number of requests, by position
         self._uncommitted: list[ItemResult] = []
         self._item_tasks: set[asyncio.Task[None]] = set()
@@ -79,7 +82,7 @@ class JobFeeder:
         self._commit_due.set()
 
     async def run(self) -> None:
-        """Return once every queued item has a stored result, or the job has stopped running."""
+        """Return once every queued item has a stored result, or the job has stopped running or lacks an adapter."""
         feeding = asyncio.create_task(self._feed())
         try:
             while True:
@@ -135,7 +138,10 @@ class JobFeeder:
                             room = await self._wait_for_room()
                         group = items[: min(room, _PREPARED_AT_ONCE)]
                         del items[: len(group)]
-                        room -= await self._start(group)
+                        prepared = await asyncio.gather(*map(self._prepare, group), return_exceptions=True)
+                        if not await self._keeps_its_adapters(prepared):
+                            return
+                        room -= self._start(group, prepared)
         finally:
             self.wake()
 
@@ -148,9 +154,19 @@ class JobFeeder:
             self._committed.clear()
             await self._committed.wait()
 
-    async def _start(self, items: list[Item]) -> int:
+    async def _keeps_its_adapters(self, prepared: Sequence[Parsed | BaseException]) -> bool:
+        """Whether each name means what it did for the job's earlier items. A new name is pinned first."""
+        generations = [parsed.generation for parsed in prepared if isinstance(parsed, Parsed)]
+        used = {(each.model, each.adapter) for each in generations if each.adapter is not None}
+        if any(name not in self._adapters for name, _ in used):
+            self._adapters = (await self._store.pin_adapters(self._job.id, dict(used))).adapters
+        return used <= self._adapters.items() and not self._lacks_an_adapter()
+
+    def _lacks_an_adapter(self) -> bool:
+        return missing_adapter(self._adapters, self._service.info.adapters) is not None
+
+    def _start(self, items: Sequence[Item], prepared: Sequence[Parsed | BaseException]) -> int:
         """Return the number of requests that the items count for."""
-        prepared = await asyncio.gather(*map(self._prepare, items), return_exceptions=True)
         for item, parsed in zip(items, prepared, strict=True):
             if isinstance(parsed, BaseException):
                 self._in_flight[item.position] = 1
@@ -180,7 +196,10 @@ class JobFeeder:
             try:
                 response = await self._api.run(parsed, background=True)
             except (UnavailableError, OverloadedError):
-                pass
+                if self._lacks_an_adapter():
+                    del self._in_flight[item.position]
+                    self.wake()
+                    return
             except Exception as error:
                 if self._service.info.ready:
                     self._fail(item, error)

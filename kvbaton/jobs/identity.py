@@ -1,12 +1,14 @@
 """Names the model that this cluster loaded, so that no job gets half of its answers from another.
 
 A hub model is named by its commit, and a folder by the content of its files, so a copy is the same model. The files
-are read only once a job needs the name. A `chat_template` in the config makes it another model.
+are read only once a job needs the name. A `chat_template` in the config makes it another model. An adapter is
+named by its digest, which a job stores before the first item with that adapter starts.
 """
 
 import asyncio
 import contextlib
 import hashlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -55,6 +57,16 @@ class Model:
             with contextlib.suppress(OSError):
                 stamps[path] = ((status := path.stat()).st_size, status.st_mtime_ns)
         return stamps
+
+
+def missing_adapter(used: Mapping[str, str], served: Mapping[str, str]) -> str | None:
+    """Why a job that has used these adapters cannot go on with those that are served. Both are digests, by name."""
+    for name, digest in used.items():
+        if name not in served:
+            return f"it uses the adapter {name!r}, which this cluster does not serve: add that to finish it"
+        if served[name] != digest:
+            return f"the adapter {name!r} has changed since the job first used it: serve the old one to finish it"
+    return None
 
 
 def _digest(path: Path) -> bytes:

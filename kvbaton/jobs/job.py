@@ -1,5 +1,6 @@
 """The plain data of jobs: a job's counts, and an item on its way from an uploaded line to a stored result."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,9 +11,10 @@ JobState = Literal["uploading", "running", "done", "cancelled"]
 
 @dataclass(frozen=True)
 class Job:
-    """After `id`, the fields are the columns of the `job` table, in their order."""
+    """After `id` and `adapters`, the fields are the columns of the `job` table, in their order."""
 
     id: str
+    adapters: Mapping[str, str]  # for each name that its items have used, the digest that the first of them got
     seed: int  # random, so it also tells a job from a deleted one that had the same id
     created: float
     model: str

@@ -14,14 +14,14 @@ from ..engine.errors import KvbatonError, NotFoundError, UnavailableError
 from ..server.api import Api
 from .database import UnreadableError
 from .feeder import InFlightLimit, JobFeeder
-from .identity import Model
+from .identity import Model, missing_adapter
 from .job import Job
 from .pauses import DiskPauses
 from .store import JobStore
 
 log = logging.getLogger("kvbaton")
 
-POLL_S = 1.0  # for what sends no signal: a disk that works again, or the end of another cluster's claim
+POLL_S = 1.0  # for what sends no signal: a disk that works again, the end of another cluster's claim, an adapter
 _MAX_JOBS = 64  # running at once; later ones wait their turn
 
 
@@ -58,12 +58,18 @@ class JobRunner:
         if job.identity == await self._model.identity():
             if job.id not in self._tasks:
                 self._tasks[job.id] = asyncio.create_task(self._run_to_end(job.id))
-            return self._pauses.reason(job.id)
+            reason = self._missing_adapter(job)
+            if reason is None:
+                return self._pauses.reason(job.id)
+        elif job.model == self._model.name:
+            reason = f"the files in {job.model} have changed since it was submitted: serve the old ones to finish it"
+        else:
+            reason = (
+                f"it was submitted for {job.model}, and this cluster has {self._model.name}: serve that to finish it"
+            )
         if await self._store.is_claimed(job.id):
-            return None  # a cluster that has its model is running it
-        if job.model == self._model.name:
-            return f"the files in {job.model} have changed since it was submitted: serve the old ones to finish it"
-        return f"it was submitted for {job.model}, and this cluster has {self._model.name}: serve that to finish it"
+            return self._pauses.reason(job.id)  # a cluster that has what it needs is running it, or its last items
+        return reason
 
     def wake(self, job_id: str) -> None:
         """Have the job's feeder, if it has one, look at the store now."""
@@ -75,6 +81,9 @@ class JobRunner:
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
+    def _missing_adapter(self, job: Job) -> str | None:
+        return missing_adapter(job.adapters, self._service.info.adapters)
+
     async def _run_to_end(self, job_id: str) -> None:
         try:
             while True:
@@ -82,7 +91,7 @@ class JobRunner:
                     job = await self._store.read(job_id)
                     if job.state != "running" or job.identity != await self._model.identity():
                         return
-                    had_claim = await self._take_turn(job)
+                    had_claim = self._missing_adapter(job) is None and await self._take_turn(job)
                     if had_claim:
                         continue  # a retry may have queued items behind the feeder
                 except UnavailableError as error:

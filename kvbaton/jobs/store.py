@@ -8,7 +8,7 @@ import fcntl
 import hashlib
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -66,6 +66,9 @@ class JobStore:
 
     async def queued(self, job_id: str, after_rank: bytes) -> list[Item]:
         return await self._transact(job_id, "read", lambda database: database.queued(after_rank))
+
+    async def pin_adapters(self, job_id: str, digests: Mapping[str, str]) -> Job:
+        return await self._transact(job_id, "write", lambda database: database.pin_adapters(digests))
 
     async def commit(self, job: Job, results: Sequence[ItemResult]) -> bool:
         """Store the results, if there are any, and return whether the job is still running."""
