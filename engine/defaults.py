@@ -22,4 +22,5 @@ def cpu_pool_bytes(layout: KvLayout, config: Config, machine_bytes: float) -> in
     """`kv.memory: auto` on a CPU. `machine_bytes` is this rank's share of the machine's memory."""
     longest_sequence_bytes = layout.blocks_for(layout.shard.model.max_positions) * layout.block_bytes
     full_batch_bytes = max_batch(config, "cpu") * longest_sequence_bytes
-    return min(int(machine_bytes * _CPU_MEMORY_SHARE), full_batch_bytes)
+    snapshot_bytes = layout.num_state_blocks * layout.block_bytes
+    return min(int(machine_bytes * _CPU_MEMORY_SHARE), full_batch_bytes + snapshot_bytes)

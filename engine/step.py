@@ -58,6 +58,9 @@ class Row(Struct, frozen=True):
     Position p is slot `p % block_size` of `blocks[p // block_size]`. With several groups of layers, the table has
     an entry for each in turn wherever it would have one. It may be longer than needed. Where a block lies wholly
     outside its layers' window and the sinks, its entry names some other sequence's block.
+
+    A recurrent state's blocks come before all those. The row updates them in place, so none of its tokens can be run
+    again on them.
     """
 
     sequence_id: SequenceId
@@ -122,6 +125,8 @@ class RunnerInfo(Struct, frozen=True):
     sink_tokens: int = 0  # how many first positions every token sees besides
     num_groups: int = 1  # of layers, each with its own blocks. If there are several, the first is of full layers
     group_window: int | None = None  # of all the other groups
+    num_state_blocks: int = 0  # that hold one sequence's recurrent state
+    turn_end_ids: frozenset[int] = frozenset()  # the tokens that end a message, where such a state is worth caching
     num_shared_cores: int = 0  # that it and its neighbours take turns on. Its step costs are then for all of them
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
     num_layers: int = 1
@@ -153,6 +158,8 @@ class RunnerInfo(Struct, frozen=True):
             num_window_blocks = num_blocks_for(self.window - 1, self.block_size)
             if num_sink_blocks + num_window_blocks < self.num_blocks:
                 return None
+        if self.num_state_blocks:  # it holds a snapshot while it copies that
+            return (self.num_blocks - 2 * self.num_state_blocks) * self.block_size
         beside_windows = self.num_blocks - (self.num_groups - 1) * self.num_moving_blocks
         return max(self.num_blocks // self.num_groups, beside_windows) * self.block_size
 

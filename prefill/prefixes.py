@@ -51,12 +51,20 @@ class PrefixFinder:
         """The admitted prompt, if any, that is going to write or fetch the very block that this one needs next."""
         keys = sequence.reusable_keys
         if num_cached < len(keys):
-            end = (num_cached + 1) * self._blocks.block_size
             for other in admitted:
-                if other.num_computed < end <= len(other.tokens) and other.keys[num_cached] == keys[num_cached]:
+                num_blocks = self._next_hit(other, num_cached)
+                end = num_blocks * self._blocks.block_size
+                is_ahead = other.num_computed < end <= len(other.tokens) and num_cached < num_blocks <= len(keys)
+                if is_ahead and other.keys[num_blocks - 1] == keys[num_blocks - 1]:
                     return other
         elif sequence.fork_keys and self._blocks.find_tail(sequence) is None:
             for other in admitted:
                 if other.request.forks and other.tokens == sequence.tokens:
                     return other
         return None
+
+    def _next_hit(self, leader: Sequence, num_cached: int) -> int:
+        """The next longer prefix that could be reused. With a recurrent state it ends at the leader's next snapshot."""
+        if not self._blocks.window.num_state_blocks:
+            return num_cached + 1
+        return (self._blocks.next_snapshot(leader) or 0) // self._blocks.block_size

@@ -40,9 +40,12 @@ def with_helpers(
 
 
 def _can_be_pipelined(route: Route, state: RequestState) -> bool:
-    """Nobody waits for a job item, scores need every position's last layer, and a window frees blocks on the way."""
+    """Nobody waits for a job item, scores need every position's last layer, and a window frees blocks on the way.
+
+    A recurrent state is not passed from stage to stage.
+    """
     info = route.prefill_worker.info
-    if state.request.background or state.request.score_prompt or info.slides:
+    if state.request.background or state.request.score_prompt or info.slides or info.num_state_blocks:
         return False
     has_several_chunks = len(state.tokens) - route.num_cached_tokens > info.chunk_tokens
     return has_several_chunks and info.num_residual_blocks > 0

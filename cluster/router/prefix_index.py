@@ -56,7 +56,7 @@ class PrefixIndex:
         return key in self.tiered or key in self.pooled or key in self.expected
 
     def _longest_hit(self, keys: Sequence[BlockKey], has: Callable[[BlockKey], bool]) -> int:
-        if self.window.slides:
+        if not self.window.hits_any_prefix:
             return self.window.longest_hit(keys, has)
         if not keys or not has(keys[0]):
             return 0
@@ -65,7 +65,7 @@ class PrefixIndex:
 
 def num_matching_in_each(indexes: Sequence[PrefixIndex], keys: Sequence[BlockKey]) -> list[int]:
     """`num_matching` of each index. Most have nothing, or as much as the one searched last, which needs no search."""
-    if not keys or indexes[0].window.slides:
+    if not keys or not indexes[0].window.hits_any_prefix:
         return [index.num_matching(keys) for index in indexes]
 
     matches = []

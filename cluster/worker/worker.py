@@ -136,9 +136,9 @@ class Worker:
         rows = []
         copies: list[tuple[BlockId, BlockId]] = []
         for sequence, count in num_tokens.items():
+            copies += self._blocks.pending_copies(sequence)
             block_ids = self._blocks.block_ids(sequence)
             rows.append(sequence.schedule(count, block_ids, previous_rows.get(sequence), num_drafts.get(sequence, 0)))
-            copies += self._blocks.pending_copies(sequence)
 
         plan = StepPlan(tuple(rows), tuple(self._retired), tuple(copies))
         self._retired.clear()
@@ -247,6 +247,7 @@ class Worker:
             self._blocks.share_tail(sequence)
             self._set_status(sequence, Status.DECODE)
         else:
+            self._blocks.take_snapshot(sequence)
             self._set_status(sequence, Status.PREFILL)
 
     # The router's commands.

@@ -2,24 +2,25 @@
 
 A backend picks three types, which the decoder passes along and never looks into:
 
-- `Matrix`: a weight, in whatever form its kernels like.
+- `Matrix`: a weight, in whatever form its kernels like. It is hashed by identity.
 - `Value`: an activation, [tokens, width]. It may be a tensor, or stand for a buffer in a recording. It stays valid
   until the next call of the method that made it.
 - `Step`: whatever the backend prepares once from a `Batch`.
 
-Each operation is given the shapes that it needs, so layers may differ. A `layer` indexes `KvLayout.places`.
+Each operation is given the shapes that it needs, so layers may differ. A `layer` indexes `KvLayout.layers`,
+or for `recur`, `Shard.delta_nets`.
 
 No result may depend on what a slot held before the sequence wrote it: blocks are reused without being cleared.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..model.spec import AttentionSpec, ExpertsSpec, GateSpec
+from ..model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, GateSpec
 from .batch import Batch
 from .codec import Codec
 
@@ -28,11 +29,11 @@ Value = TypeVar("Value")
 Step = TypeVar("Step")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weight:
     """A projection as it is read from a checkpoint. The backends that multiply with torch keep it so."""
 
-    data: Tensor  # [outputs, inputs]. That of experts has them along a further, first axis, as has its bias
+    data: Tensor  # [outputs, inputs]. Experts, heads or adapters lie along a further, first axis, also of a bias
     bias: Tensor | None = None  # [outputs]
 
     def to(self, device: str) -> "Weight":
@@ -40,6 +41,24 @@ class Weight:
 
     def of_expert(self, expert: int) -> "Weight":
         return Weight(self.data[expert], None if self.bias is None else self.bias[expert])
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What adapters add to a matrix: b[n] @ a[n] for a token of adapter n. Adapter 0 is none, and all zeros."""
+
+    a: Weight
+    b: Weight
+    gated: bool  # as the matrix is
+
+    def to(self, device: str) -> "LowRank":
+        return LowRank(self.a.to(device), self.b.to(device), self.gated)
+
+
+@dataclass(frozen=True)
+class Embedding(Generic[Matrix]):
+    table: Matrix
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -62,8 +81,20 @@ class Experts(Generic[Matrix]):
     spec: ExpertsSpec
     router: Matrix
     choice_bias: Tensor | None  # as `Backend.vector` returned it
+    scales: Tensor | None  # the same
     gate_up: Matrix
     down: Matrix
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A DeltaNet's weights between its projections, in float32 and as `Backend.vector` returned them."""
+
+    spec: DeltaNetSpec
+    conv: Tensor  # [conv_width, the channels of q, k and v]. The last row is for the token itself
+    log_rates: Tensor  # [value heads]
+    decay_biases: Tensor
+    norm: Norm
 
 
 class Backend(Protocol[Matrix, Value, Step]):
@@ -93,9 +124,16 @@ class Backend(Protocol[Matrix, Value, Step]):
     def attach(self, pool: Tensor, codec: Codec | None) -> None:
         """Keep KV in `pool`, [blocks, block bytes] of uint8, from now on: quantized, or else in the model's dtype."""
 
+    def adapt(self, low_ranks: Mapping[Matrix, LowRank]) -> None:
+        """From now on add these, and no others, to the products of those matrices, as `Batch.adapters` says."""
+
     # The operations of a forward pass, called only from within `run`.
 
-    def embed(self, step: Step, table: Matrix, scale: float) -> Value: ...
+    def embed(self, step: Step, embedding: Embedding[Matrix]) -> Value:
+        """Begins the residual."""
+
+    def embed_aside(self, step: Step, embedding: Embedding[Matrix]) -> Value:
+        """The same, for any other use."""
 
     def resume(self, residuals: Tensor) -> Value:
         """Takes the place of `embed` in a batch that has `residuals`."""
@@ -107,7 +145,16 @@ class Backend(Protocol[Matrix, Value, Step]):
 
     def gated_linear(self, x: Value, matrix: Matrix, gate: GateSpec) -> Value: ...
 
-    def mix_experts(self, x: Value, experts: Experts[Matrix]) -> Value:
+    def linear_by_head(self, x: Value, matrices: Matrix) -> Value:
+        """Each head of a token times that head's own matrix."""
+
+    def multiply(self, x: Value, gates: Value, gate: GateSpec | None) -> Value:
+        """`x`, which it may overwrite, as the `up` of that gate. With no spec, `x` times the sigmoid of `gates`.
+
+        `gates` is as wide as `x`, or has one number for each token.
+        """
+
+    def mix_experts(self, x: Value, experts: Experts[Matrix], router_x: Value) -> Value:
         """Each token's weighted sum over the experts that it chooses. An expert that none chooses is not read."""
 
     def sum_over_ranks(self, x: Value) -> Value:
@@ -123,6 +170,15 @@ class Backend(Protocol[Matrix, Value, Step]):
         self, step: Step, layer: int, spec: AttentionSpec, qkv: Value, norms: QkNorms | None
     ) -> Value:
         """Normalize each query and key head if there are `norms`, rotate them, store KV, and return the queries."""
+
+    def rotate(self, step: Step, spec: AttentionSpec, queries: Value, norm: Norm | None) -> Value:
+        """The same for queries alone. Beside a latent, only each head's last dims are rotated."""
+
+    def append_latent(self, step: Step, layer: int, spec: AttentionSpec, latents: Value, norm: Norm) -> None:
+        """Normalize each token's latent, rotate the dims that follow it, and store both."""
+
+    def recur(self, step: Step, layer: int, recurrence: Recurrence, projections: Value) -> Value:
+        """Take each row's state through its tokens, in place. At position 0 it starts from zeros."""
 
     def attend(self, step: Step, layer: int, spec: AttentionSpec, queries: Value, sink_logits: Tensor | None) -> Value:
         """Causal attention over each row's blocks. It reads only the blocks in the spec's window, and the sinks."""

@@ -32,12 +32,14 @@ class Batch:
     row_starts: Indices  # [rows + 1]: row r has the tokens from row_starts[r] up to row_starts[r + 1]
     tables: Indices  # [groups of layers, rows, blocks]; what follows a row's last needed block is 0
     outputs: Indices  # the tokens whose final states are wanted: as many of each row's last as `num_outputs` says
+    states: Indices  # [rows, `RunnerInfo.num_state_blocks`]
+    adapters: Indices | None = None  # [rows], if any has one: each row's, counted from 1, or 0 for none
     carried: Carried | None = None  # only for a backend that runs at a depth above 1
     layers: Layers | None = None  # only for a pipeline's stage
     residuals: Tensor | None = None  # [tokens, width]: what the stage before left, if there is one
 
     @classmethod
-    def of(cls, rows: Sequence[Row], block_size: int, num_groups: int = 1) -> Self:
+    def of(cls, rows: Sequence[Row], block_size: int, num_groups: int = 1, num_state_blocks: int = 0) -> Self:
         ends = [row.start + len(row.token_ids) for row in rows]
         row_starts = [0, *accumulate(len(row.token_ids) for row in rows)]
         tables = np.zeros((len(rows), -(-max(ends) // block_size) * num_groups), np.int32)
@@ -46,13 +48,21 @@ class Batch:
         outputs: list[int] = []
         for index, (row, end) in enumerate(zip(rows, ends, strict=True)):
             num_blocks = -(-end // block_size) * num_groups
-            assert row.token_ids and len(row.blocks) >= num_blocks, "a row needs tokens, and blocks for all of them"
-            tables[index, :num_blocks] = row.blocks[:num_blocks]
+            blocks = row.blocks[num_state_blocks : num_state_blocks + num_blocks]
+            assert row.token_ids and len(blocks) == num_blocks, "a row needs tokens, and blocks for all of them"
+            tables[index, :num_blocks] = blocks
             token_ids += row.token_ids
             positions += range(row.start, end)
             outputs += range(len(token_ids) - num_outputs(row), len(token_ids))
         by_group = np.ascontiguousarray(tables.reshape(len(rows), -1, num_groups).transpose(2, 0, 1))
-        return cls(_array(token_ids), _array(positions), _array(row_starts), by_group, _array(outputs))
+        states = np.array([row.blocks[:num_state_blocks] for row in rows], np.int32)
+        return cls(_array(token_ids), _array(positions), _array(row_starts), by_group, _array(outputs), states)
+
+    @property
+    def token_adapters(self) -> Indices:
+        if self.adapters is None:
+            return np.zeros_like(self.token_ids)
+        return np.repeat(self.adapters, np.diff(self.row_starts))
 
 
 def num_outputs(row: Row) -> int:

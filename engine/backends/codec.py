@@ -110,7 +110,7 @@ class Codec:
         """The center of each head at each position, rotated to that position."""
         centers = self.statistics[layer].transpose(0, 1)[positions.clamp(max=1)]
         low, high = centers.chunk(2, dim=-1)
-        rope = self.layout.shard.layer_specs[layer].attention.rope
+        rope = self.layout.layers[layer].rope
         cos, sin = Rotary(rope, positions.device).table(positions)[:, None].chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 

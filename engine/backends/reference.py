@@ -1,10 +1,9 @@
 """Every operation in plain torch, on any device: the oracle for the other backends, and the fallback.
 
-Its results depend, within rounding, on how tokens are batched. A block is [layer, key or value, slot, KV head, dim],
-or as `Codec.views` says.
+Its results depend, within rounding, on how tokens are batched. views.py has the layout of its blocks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,21 +14,26 @@ from torch.nn import functional
 from ..kv.layout import KvLayout
 from ..model.spec import SILU, AttentionSpec, GateSpec, RopeSpec
 from ..placement import RankGroup
-from .base import Experts, Norm, QkNorms, Weight
+from .base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weight
 from .batch import Batch
 from .codec import Codec
+from .recurrence import recur
 from .rotary import Rotary
 from .routing import route
+from .views import kv_view, states_view
 
 
 @dataclass(frozen=True)
 class _Rotation:
-    cos: Tensor  # [tokens, 1, head_dim / 2]
+    cos: Tensor  # [tokens, 1, pairs]
     sin: Tensor
 
     def apply(self, heads: Tensor) -> Tensor:
-        low, high = heads.float().chunk(2, dim=-1)
-        return torch.cat([low * self.cos - high * self.sin, high * self.cos + low * self.sin], dim=-1).to(heads.dtype)
+        """It rotates a head's last dims, which are all of them unless a latent comes first."""
+        num_pairs = self.cos.shape[-1]
+        latent, low, high = heads.float().tensor_split([heads.shape[-1] - 2 * num_pairs, -num_pairs], dim=-1)
+        rotated = torch.cat([latent, low * self.cos - high * self.sin, high * self.cos + low * self.sin], dim=-1)
+        return rotated.to(heads.dtype)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class _Row:
     start: int  # the position of its first token
     blocks: Tensor  # [groups, positions]: the block and the slot of each position, up to its last token
     slots: Tensor
+    state_blocks: Tensor
 
 
 @dataclass(frozen=True)
@@ -63,9 +68,11 @@ class ReferenceBackend:
         self._group = group
         self._rotaries = {rope: Rotary(rope, device) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
-        self._kv = torch.empty(0)  # the pool as numbers, or as packed codes
+        self._kv: list[Tensor] = []  # each layer's, as numbers or as packed codes
         self._scales = torch.empty(0)
         self._codec: Codec | None = None
+        self._low_ranks: dict[Weight, LowRank] = {}
+        self._adapters = torch.empty(0)  # of each token that the step under way still has
 
     def vector(self, weight: Tensor) -> Tensor:
         return weight.to(self._device)
@@ -77,12 +84,18 @@ class ReferenceBackend:
         self._pool = pool
         self._codec = codec
         if codec is None:
-            self._kv = unquantized_view(pool, self._layout)
+            self._kv = [kv_view(pool, self._layout, layer) for layer in range(len(self._layout.layers))]
         else:
-            self._kv, self._scales = codec.views(pool)
+            codes, self._scales = codec.views(pool)
+            self._kv = [codes[:, place.depth] for place in self._layout.places]
 
-    def embed(self, step: _Step, table: Weight, scale: float) -> Tensor:
-        return functional.embedding(step.token_ids, table.data) * scale
+    def adapt(self, low_ranks: Mapping[Weight, LowRank]) -> None:
+        self._low_ranks = {matrix: low_rank.to(self._device) for matrix, low_rank in low_ranks.items()}
+
+    def embed(self, step: _Step, embedding: Embedding[Weight]) -> Tensor:
+        return functional.embedding(step.token_ids, embedding.table.data) * embedding.scale
+
+    embed_aside = embed
 
     def resume(self, residuals: Tensor) -> Tensor:
         return residuals
@@ -92,18 +105,32 @@ class ReferenceBackend:
         return (normalized.to(norm.weight.dtype) * norm.weight).to(x.dtype)
 
     def linear(self, x: Tensor, matrix: Weight) -> Tensor:
-        return functional.linear(x, matrix.data, matrix.bias)
+        result = functional.linear(x, matrix.data, matrix.bias)
+        if low_rank := self._low_ranks.get(matrix):
+            for adapter in set(self._adapters.tolist()):
+                tokens = self._adapters == adapter
+                result[tokens] += x[tokens] @ low_rank.a.data[adapter].T @ low_rank.b.data[adapter].T
+        return result
 
     def gated_linear(self, x: Tensor, matrix: Weight, gate: GateSpec) -> Tensor:
         gates, ups = self.linear(x, matrix).chunk(2, dim=-1)
+        return self.multiply(ups, gates, gate)
+
+    def linear_by_head(self, x: Tensor, matrices: Weight) -> Tensor:
+        heads = x.reshape(len(x), len(matrices.data), -1)
+        return torch.einsum("thi,hoi->tho", heads, matrices.data).flatten(1)
+
+    def multiply(self, x: Tensor, gates: Tensor, gate: GateSpec | None) -> Tensor:
+        if gate is None:
+            return x * gates.sigmoid()
         if gate == SILU:
-            return functional.silu(gates) * ups
+            return functional.silu(gates) * x
         gates = gates.float().clamp(max=gate.limit)
-        ups = ups.float().clamp(-gate.limit, gate.limit) + gate.up_offset
+        ups = x.float().clamp(-gate.limit, gate.limit) + gate.up_offset
         return (gates * torch.sigmoid(gate.slope * gates + gate.cubic * gates**3) * ups).to(x.dtype)
 
-    def mix_experts(self, x: Tensor, experts: Experts[Weight]) -> Tensor:
-        choices = route(x, experts)
+    def mix_experts(self, x: Tensor, experts: Experts[Weight], router_x: Tensor) -> Tensor:
+        choices = route(router_x, experts)
         mixed = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(choices.experts.flatten().tolist())):
             tokens, places = torch.where(choices.experts == expert)
@@ -130,15 +157,39 @@ class ReferenceBackend:
         if norms is not None:
             queries = self.norm(queries, norms.query)
             keys = self.norm(keys, norms.key)
+            if spec.value_norm:
+                values = self.norm(values, Norm(torch.ones_like(norms.key.weight), norms.key.eps))
         rotation = step.rotations[spec.rope]
         kv = torch.stack([rotation.apply(keys), values], dim=1)
-        group, depth = self._layout.places[layer]
+        group, depth, _ = self._layout.places[layer]
         if self._codec is not None:
             codes, scales = self._codec.encode(layer, step.positions, kv)
             self._scales[step.blocks[group], depth, :, step.slots] = scales
             kv = self._codec.pack(codes)
-        self._kv[step.blocks[group], depth, :, step.slots] = kv
+        self._kv[layer][step.blocks[group], :, step.slots] = kv
         return rotation.apply(queries)
+
+    def rotate(self, step: _Step, spec: AttentionSpec, queries: Tensor, norm: Norm | None) -> Tensor:
+        heads = queries.view(len(queries), -1, spec.head_dim)
+        return step.rotations[spec.rope].apply(heads if norm is None else self.norm(heads, norm))
+
+    def append_latent(self, step: _Step, layer: int, spec: AttentionSpec, latents: Tensor, norm: Norm) -> None:
+        latent, rotary_dims = latents.tensor_split([spec.value_dim], dim=1)
+        keys = self.rotate(step, spec, torch.cat([self.norm(latent, norm), rotary_dims], dim=1), None)
+        self._kv[layer][step.blocks[self._layout.places[layer].group], 0, step.slots] = keys
+
+    def recur(self, step: _Step, layer: int, recurrence: Recurrence, projections: Tensor) -> Tensor:
+        pool = states_view(self._pool, self._layout)
+        heads = self._layout.first_head_state(layer) + torch.arange(
+            recurrence.spec.num_value_heads, device=self._device
+        )
+        results = []
+        for row in step.rows:
+            where = row.state_blocks[heads // pool.shape[1]], heads % pool.shape[1]
+            states = pool[where] if row.start else torch.zeros_like(pool[where])
+            result, pool[where] = recur(recurrence, projections[row.tokens], states)
+            results.append(result)
+        return torch.cat(results)
 
     def attend(
         self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor, sink_logits: Tensor | None
@@ -147,12 +198,14 @@ class ReferenceBackend:
         return torch.cat(attended).flatten(1)
 
     def keep_outputs(self, step: _Step, residual: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        self._adapters = self._adapters[step.outputs]
         return residual[step.outputs], x[step.outputs]
 
     def snapshot(self, x: Tensor) -> Tensor:
         return x.cpu()
 
     def run(self, forward: Callable[[_Step], Tensor], batch: Batch) -> Tensor:
+        self._adapters = torch.from_numpy(batch.token_adapters).to(self._device)
         return forward(self._prepare(batch))
 
     def wait_for_ranks(self) -> None:
@@ -165,20 +218,22 @@ class ReferenceBackend:
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
         if self._codec is not None:
             return self._codec.lookup(layer, self._pool, blocks)
-        keys, values = self._kv[self._layout.blocks_of(layer, blocks), self._layout.places[layer].depth].unbind(1)
-        return keys.flatten(0, 1), values.flatten(0, 1)
+        kv = self._kv[layer][self._layout.blocks_of(layer, blocks)]
+        return kv[:, 0].flatten(0, 1), kv[:, -1].flatten(0, 1)
 
     def _prepare(self, batch: Batch) -> _Step:
-        token_ids, positions, tables, outputs = (
+        token_ids, positions, tables, outputs, states = (
             torch.from_numpy(array).to(self._device, torch.long)
-            for array in (batch.token_ids, batch.positions, batch.tables, batch.outputs)
+            for array in (batch.token_ids, batch.positions, batch.tables, batch.outputs, batch.states)
         )
         block_size = self._layout.block_size
         rows = []
-        for table, (first, end) in zip(tables.unbind(1), pairwise(batch.row_starts.tolist()), strict=True):
+        for table, state, (first, end) in zip(
+            tables.unbind(1), states, pairwise(batch.row_starts.tolist()), strict=True
+        ):
             start = int(batch.positions[first])
             context = torch.arange(start + end - first, device=self._device)
-            rows.append(_Row(slice(first, end), start, table[:, context // block_size], context % block_size))
+            rows.append(_Row(slice(first, end), start, table[:, context // block_size], context % block_size, state))
         blocks = torch.cat([row.blocks[:, row.start :] for row in rows], dim=1)
         rotations = {}
         for rope, rotary in self._rotaries.items():
@@ -187,12 +242,12 @@ class ReferenceBackend:
 
     def _read(self, layer: int, row: _Row, positions: Tensor) -> tuple[Tensor, ...]:
         """The keys, and the values, at some of a row's positions."""
-        group, depth = self._layout.places[layer]
-        where = row.blocks[group, positions], depth, slice(None), row.slots[positions]
-        kv = self._kv[where]
+        group, depth, _ = self._layout.places[layer]
+        blocks, slots = row.blocks[group, positions], row.slots[positions]
+        kv = self._kv[layer][blocks, :, slots]
         if self._codec is None:
-            return kv.unbind(1)
-        decoded = self._codec.decode(layer, positions, self._codec.unpack(kv), self._scales[where])
+            return kv[:, 0], kv[:, -1]
+        decoded = self._codec.decode(layer, positions, self._codec.unpack(kv), self._scales[blocks, depth, :, slots])
         return tuple(part.to(self.residual_dtype) for part in decoded)
 
     def _attend_row(
@@ -220,11 +275,4 @@ class ReferenceBackend:
             scale=spec.score_scale,
             enable_gqa=True,
         )
-        return attended[0].transpose(0, 1)
-
-
-def unquantized_view(pool: Tensor, layout: KvLayout) -> Tensor:
-    """A pool of the torch backends as [block, layer, key or value, slot, KV head, dim]."""
-    shape = (len(pool), layout.block_depth, 2, layout.block_size, layout.num_kv_heads, layout.head_dim)
-    dtype: torch.dtype = getattr(torch, layout.dtype)
-    return pool.view(dtype).view(shape)
+        return attended[0, ..., : spec.value_dim].transpose(0, 1)

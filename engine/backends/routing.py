@@ -27,6 +27,8 @@ def route(x: Tensor, experts: Experts[Weight]) -> Choices:
     weights = scores.gather(1, chosen)
     if spec.normalizes:
         weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    if experts.scales is not None:
+        weights = weights * experts.scales[chosen]
     return Choices(chosen, weights * spec.scale)
 
 

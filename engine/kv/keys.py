@@ -1,7 +1,7 @@
 """Block keys: a chain of SHA-256 hashes, so that a key names a block's tokens and everything before them.
 
-The chain starts from the cluster's key root, the request's salt and its adapter. Keys are the same in every process, and
-disk caches are found by them, so their encoding never changes.
+The chain starts from the cluster's key root, the request's salt and its adapter. Keys are the same in every process,
+and disk caches are found by them, so their encoding never changes.
 """
 
 import hashlib
@@ -58,16 +58,23 @@ class KeyChain:
             keys.append(_hash_block(self._parent_of(len(keys)), tail))
         return keys
 
+    def prefix(self, tokens: Sequence[int], end: int) -> BlockKey:
+        """The last key of `with_tail(tokens[:end])`."""
+        return self._ending_at(tokens, end, b"")
+
     def fork(self, tokens: Sequence[int], end: int) -> BlockKey:
         """The key under which forks find the block in which `tokens[:end]` ends.
 
         A tail may still be growing, so its key is not the one of `with_tail`, which another worker could fetch.
         """
+        return self._ending_at(tokens, end, b"fork")
+
+    def _ending_at(self, tokens: Sequence[int], end: int, tail_mark: bytes) -> BlockKey:
         keys = self.full(tokens)
         index, num_tail_tokens = divmod(end, self.block_size)
         if not num_tail_tokens:
             return keys[index - 1]
-        return _hash_block(b"fork" + self._parent_of(index), tokens[end - num_tail_tokens : end])
+        return _hash_block(tail_mark + self._parent_of(index), tokens[end - num_tail_tokens : end])
 
     def _parent_of(self, index: int) -> bytes:
         return self._keys[index - 1] if index else self._root

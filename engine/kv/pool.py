@@ -40,6 +40,11 @@ class BlockPool:
         return len(self._empty) + self.num_cached
 
     @property
+    def num_unprotected(self) -> int:
+        """The free blocks that no handoff is waiting for."""
+        return len(self._empty) + len(self._idle)
+
+    @property
     def num_used(self) -> int:
         return self.num_blocks - self.num_free
 

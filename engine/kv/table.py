@@ -20,4 +20,6 @@ class BlockTable:
     blocks: list[BlockId]  # by place, as window.py counts them
     skipped: range  # the indices that have left the window
     spare: list[BlockId]  # reserved for the full group's later entries, while sliding groups keep the table short
-    pending_copies: tuple[BlockCopy, ...] = ()  # of a fork's tail, which the sequence's next step makes
+    state: list[BlockId]  # of its recurrent state, which it shares with nobody
+    snapshots: list[int]  # the positions at which that is to be cached, in rising order
+    pending_copies: tuple[BlockCopy, ...] = ()  # of a fork's tail or a snapshot, which the sequence's next step makes

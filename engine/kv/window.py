@@ -4,6 +4,9 @@
 
 A table has an entry for each group at each *index*, which is a block's worth of tokens. An entry's *place* is
 `index * num_groups + group`. So with one group, as in most models, the two are the same.
+
+A recurrent state stands for all the tokens before it, so a prefix is of use only if it ends at a *snapshot*: a state
+that is cached under the keys of that prefix.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +23,8 @@ class Window:
         self._num_sink_blocks = num_blocks_for(info.sink_tokens, info.block_size)
         self.slides = info.slides
         self.num_groups = info.num_groups
+        self.num_state_blocks = info.num_state_blocks
+        self.hits_any_prefix = not (info.slides or info.num_state_blocks)  # of one that it hits
         self.num_full_groups = 1 if info.window is None else 0  # the others slide
         self.max_blocks = info.num_blocks  # that one group holds; a longer prompt reuses those that leave the window
         if info.slides:
@@ -41,7 +46,8 @@ class Window:
         """How many blocks, from index `first` up to `end`, tokens from `position` on still read."""
         skipped = self.skipped(position)
         num_skipped = max(0, min(end, skipped.stop) - max(first, skipped.start))
-        return (end - first) * self.num_groups - num_skipped * (self.num_groups - self.num_full_groups)
+        num_blocks = (end - first) * self.num_groups - num_skipped * (self.num_groups - self.num_full_groups)
+        return num_blocks + self.num_state_blocks if num_blocks else 0
 
     def keyed_places(self, keys: Sequence[BlockKey], position: int) -> dict[int, BlockKey]:
         """Given a key for each index, the key at each place that tokens from `position` on still read."""
@@ -50,14 +56,21 @@ class Window:
         return {place: group_key(keys[place // step], place % step) for place in places}
 
     def in_window(self, keys: Sequence[BlockKey], position: int) -> list[BlockKey]:
-        """The keys of `keyed_places`."""
-        return list(self.keyed_places(keys, position).values() if self.slides else keys)
+        """The keys of `keyed_places`, and then those of the state after the last."""
+        of_kv = self.keyed_places(keys, position).values() if self.slides else keys
+        return [*of_kv, *self.state_keys(keys[-1])] if keys else []
+
+    def state_keys(self, last_key: BlockKey) -> list[BlockKey]:
+        """Of the snapshot at the end of the prefix that has this key."""
+        return [group_key(last_key, self.num_groups + index) for index in range(self.num_state_blocks)]
 
     def longest_hit(self, keys: Sequence[BlockKey], has: Callable[[BlockKey], bool]) -> int:
         """The longest prefix, in indices, that a sequence could skip. `has` tells which keys are cached."""
         needed_whole = keys if self.num_full_groups else keys[: self._num_sink_blocks]
         num_leading = len(list(takewhile(has, needed_whole)))
         end = num_leading if num_leading < len(needed_whole) else len(keys)
+        if self.num_state_blocks:
+            return next((count for count in range(end, 0, -1) if self._has_snapshot(keys[count - 1], has)), 0)
         if not self.slides:
             return end
         # A prefix will do if the window before its end is whole. Try each end, from the last.
@@ -68,3 +81,6 @@ class Window:
             if not all(has(group_key(keys[index], group)) for group in sliding_groups):
                 end = index
         return end
+
+    def _has_snapshot(self, last_key: BlockKey, has: Callable[[BlockKey], bool]) -> bool:
+        return has(group_key(last_key, self.num_groups)) and all(map(has, self.state_keys(last_key)))

@@ -62,7 +62,8 @@ def calibrate(decoder: Decoder[Any, Any, Any], layout: KvLayout, token_ids: tupl
     blocks = tuple(map(BlockId, range(unquantized.blocks_for(len(token_ids)))))
     pool = torch.zeros(len(blocks), unquantized.block_bytes, dtype=torch.uint8, device=device)
     decoder.backend.attach(pool, None)
-    batch = Batch.of([Row(SequenceId(-1), 0, token_ids, blocks)], layout.block_size, layout.num_groups)
+    row = Row(SequenceId(-1), 0, token_ids, blocks)
+    batch = Batch.of([row], layout.block_size, layout.num_groups, unquantized.num_state_blocks)
     statistics = []
     for projections in decoder.observe(batch):
         queries, keys = _queries_and_keys(projections, len(token_ids))

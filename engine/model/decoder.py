@@ -4,6 +4,7 @@ Under tensor parallelism each half of a layer ends in a sum over the ranks. Ever
 output head, so no collective depends on what is sampled.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic
@@ -11,12 +12,13 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from ..backends.base import Backend, Matrix, QkNorms, Step, Value, Weight
+from ..backends.base import Backend, Embedding, Matrix, QkNorms, Step, Value, Weight
 from ..backends.batch import Batch
 from ..step import Layers
-from .layers.attention import Attention, load_attention
+from .factors import AdapterWeights, Fusion
+from .layers.attention import Attention
+from .layers.layer import Layer, load_layer
 from .layers.loader import Loader
-from .layers.mlp import Mlp, load_mlp
 from .shard import Shard
 from .spec import AttentionSpec
 from .tensors import EMBEDDING, HEAD
@@ -32,27 +34,31 @@ class Projections:
     qk_norms: QkNorms | None
 
 
-@dataclass(frozen=True)
-class _Layer(Generic[Matrix]):
-    attention: Attention[Matrix]
-    mlp: Mlp[Matrix]
-
-    def forward(self, ops: Backend[Matrix, Value, Step], step: Step, hidden: Value, only_outputs: bool) -> Value:
-        hidden = self.attention.forward(ops, step, hidden, only_outputs)
-        return self.mlp.forward(ops, hidden)
-
-
 class Decoder(Generic[Matrix, Value, Step]):
     def __init__(self, shard: Shard, reader: WeightReader, backend: Backend[Matrix, Value, Step]) -> None:
         self.backend = backend
         self.num_layers = len(shard.layers)
         self.width = shard.model.hidden_size
         self._model = shard.model
+        table, self._head = _load_embedding_and_head(shard, reader, backend)
         # Models are trained with this factor rounded to the weights' type.
-        self._embedding_scale = torch.tensor(shard.model.embedding_scale, dtype=backend.weight_dtype).item()
-        self._embedding, self._head = _load_embedding_and_head(shard, reader, backend)
-        self._layers = _load_layers(shard, reader, backend)
+        self._embedding = Embedding(table, torch.tensor(shard.model.embedding_scale, dtype=backend.weight_dtype).item())
+        self._layers: list[Layer[Matrix]] = []
+        self._fusions: dict[int, dict[Matrix, Fusion]] = {}  # by layer
+        for index, spec in zip(shard.layers, shard.layer_specs, strict=True):
+            loader = Loader(shard.model.tensors.layers[index], shard, reader, backend)
+            self._layers.append(load_layer(spec, shard.storage_index(index), self._embedding, loader))
+            self._fusions[index] = loader.fusions
         self._final_norm = Loader(shard.model.tensors.outer, shard, reader, backend).norm("norm")
+
+    def set_adapters(self, adapters: Sequence[AdapterWeights]) -> None:
+        """In place of any before. `Batch.adapters` counts them from 1."""
+        low_ranks = {}
+        for layer, fusions in self._fusions.items():
+            for matrix, fusion in fusions.items():
+                if low_rank := fusion.low_rank(layer, adapters, self.backend.weight_dtype):
+                    low_ranks[matrix] = low_rank
+        self.backend.adapt(low_ranks)
 
     def run(self, batch: Batch) -> Tensor:
         """Write the batch's KV, and return the final states of `batch.outputs`, valid until the next run."""
@@ -69,9 +75,9 @@ class Decoder(Generic[Matrix, Value, Step]):
         return self._run_layers(step, hidden, self._layers[layers.start : layers.stop])
 
     def embed(self, step: Step) -> Value:
-        return self.backend.embed(step, self._embedding, self._embedding_scale)
+        return self.backend.embed(step, self._embedding)
 
-    def _run_layers(self, step: Step, hidden: Value, layers: list[_Layer[Matrix]]) -> Value:
+    def _run_layers(self, step: Step, hidden: Value, layers: list[Layer[Matrix]]) -> Value:
         # Once the last layer has written its KV, the tokens that are not outputs have no further use.
         last = self._layers[-1]
         for layer in layers:
@@ -95,23 +101,14 @@ class Decoder(Generic[Matrix, Value, Step]):
         def forward(step: Step) -> Value:
             hidden = self.embed(step)
             for layer in self._layers:
-                attention = layer.attention
-                qkv = ops.snapshot(attention.project(ops, hidden))
-                observed.append(Projections(attention.spec, qkv, attention.qk_norms))
+                if isinstance(layer.mixer, Attention):
+                    qkv = ops.snapshot(ops.linear(ops.norm(hidden, layer.norm), layer.mixer.qkv))
+                    observed.append(Projections(layer.mixer.spec, qkv, layer.mixer.qk_norms))
                 hidden = layer.forward(ops, step, hidden, only_outputs=layer is self._layers[-1])
             return hidden
 
         ops.run(forward, batch)
         return observed
-
-
-def _load_layers(shard: Shard, reader: WeightReader, backend: Backend[Matrix, Value, Step]) -> list[_Layer[Matrix]]:
-    layers = []
-    for kv_layer, spec in enumerate(shard.layer_specs):
-        tensors = shard.model.tensors.layers[shard.layers[kv_layer]]
-        loader = Loader(tensors, shard, reader, backend)
-        layers.append(_Layer(load_attention(spec, kv_layer, loader), load_mlp(spec, loader)))
-    return layers
 
 
 def _load_embedding_and_head(

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Self
 
 from ..errors import StartError
-from .spec import LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from .spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 from .tensors import split_among_ranks
 
 
@@ -28,30 +28,46 @@ class Shard:
         return cls(model, range(len(model.layers)), rank, num_ranks)
 
     @cached_property
-    def kv_heads(self) -> range:
-        """Which of a layer's KV heads this rank holds. `KvLayout` needs them to be the same in all its layers."""
-        (num_kv_heads,) = {self.model.layers[index].attention.num_kv_heads for index in self.layers}
-        return self._share(num_kv_heads)
-
-    @cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
         """The shard's layers, with the sizes that this rank computes."""
         return tuple(self._split(self.model.layers[index]) for index in self.layers)
 
+    @cached_property
+    def attentions(self) -> tuple[AttentionSpec, ...]:
+        return tuple(layer.attention for layer in self.layer_specs if isinstance(layer.attention, AttentionSpec))
+
+    @cached_property
+    def delta_nets(self) -> tuple[DeltaNetSpec, ...]:
+        return tuple(layer.attention for layer in self.layer_specs if isinstance(layer.attention, DeltaNetSpec))
+
     @property
     def ropes(self) -> tuple[RopeSpec, ...]:
         """The different rotary embeddings of the shard's layers."""
-        return tuple(dict.fromkeys(layer.attention.rope for layer in self.layer_specs))
+        return tuple(dict.fromkeys(attention.rope for attention in self.attentions))
+
+    def storage_index(self, layer: int) -> int:
+        """Which of `delta_nets` a layer is, or else which of `KvLayout.layers` it reads."""
+        attention = self.model.layers[layer].attention
+        earlier = [each.attention for each in self.model.layers[self.layers.start : layer]]
+        if isinstance(attention, DeltaNetSpec):
+            return sum(isinstance(each, DeltaNetSpec) for each in earlier)
+        if attention.reads_kv_of is not None:
+            return self.storage_index(attention.reads_kv_of)
+        return sum(isinstance(each, AttentionSpec) and each.reads_kv_of is None for each in earlier)
 
     def _split(self, layer: LayerSpec) -> LayerSpec:
-        num_heads = len(self._share(layer.attention.num_heads))
-        num_kv_heads = len(self._share(layer.attention.num_kv_heads))
         return replace(
             layer,
-            attention=replace(layer.attention, num_heads=num_heads, num_kv_heads=num_kv_heads),
+            attention=self._split_heads(layer.attention),
             mlp=layer.mlp and self._split_mlp(layer.mlp),
             experts=layer.experts and replace(layer.experts, mlp=self._split_mlp(layer.experts.mlp)),
         )
+
+    def _split_heads(self, spec: AttentionSpec | DeltaNetSpec) -> AttentionSpec | DeltaNetSpec:
+        num_heads, num_key_heads = (len(self._share(count)) for count in _head_counts(spec))
+        if isinstance(spec, DeltaNetSpec):
+            return replace(spec, num_value_heads=num_heads, num_key_heads=num_key_heads)
+        return replace(spec, num_heads=num_heads, num_kv_heads=num_key_heads)
 
     def _split_mlp(self, mlp: MlpSpec) -> MlpSpec:
         return replace(mlp, width=len(self._share(mlp.width)))
@@ -60,21 +76,28 @@ class Shard:
         return split_among_ranks(count, self.rank, self.num_ranks)
 
 
+def _head_counts(spec: AttentionSpec | DeltaNetSpec) -> tuple[int, int]:
+    """The heads that have a result each, and those that have keys."""
+    if isinstance(spec, DeltaNetSpec):
+        return spec.num_value_heads, spec.num_key_heads
+    return spec.num_heads, spec.num_kv_heads
+
+
 def _splits_evenly(layer: LayerSpec, num_ranks: int) -> bool:
-    num_kv_heads = layer.attention.num_kv_heads
+    num_heads, num_kv_heads = _head_counts(layer.attention)
     kv_splits = num_kv_heads % num_ranks == 0 or num_ranks % num_kv_heads == 0
     mlps_split = all(mlp.width % num_ranks == 0 for mlp in layer.mlps)
-    return kv_splits and mlps_split and layer.attention.num_heads % num_ranks == 0
+    return kv_splits and mlps_split and num_heads % num_ranks == 0
 
 
 def _uneven_split(model: ModelSpec, layer: LayerSpec, num_ranks: int) -> StartError:
-    attention = layer.attention
+    num_heads, num_kv_heads = _head_counts(layer.attention)
     valid = []
-    for count in range(1, attention.num_heads + 1):
+    for count in range(1, num_heads + 1):
         if all(_splits_evenly(each, count) for each in model.layers):
             valid.append(str(count))
     widths = " and ".join(dict.fromkeys(str(mlp.width) for mlp in layer.mlps))
     return StartError(
-        f"tensor_parallel is {num_ranks}, which cannot evenly split this model's {attention.num_heads} heads, "
-        f"{attention.num_kv_heads} KV heads and MLP of {widths}: use one of {', '.join(valid)}"
+        f"tensor_parallel is {num_ranks}, which cannot evenly split this model's {num_heads} heads, "
+        f"{num_kv_heads} KV heads and MLP of {widths}: use one of {', '.join(valid)}"
     )

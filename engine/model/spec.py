@@ -5,6 +5,7 @@ Stored KV is named by runtime/fingerprint.py, not by these fields, so a new fiel
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -42,6 +43,20 @@ class ShortRope:
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    """What makes attention latent. Its one KV head is a normalized latent followed by the rotary dims.
+
+    That vector is the key, and its latent is the value. Each head's queries are projected to meet it.
+    """
+
+    width: int
+    query_rank: int | None  # of the queries' own bottleneck, if they have one
+    plain_dim: int  # what a head's query has beside its rotary dims
+    output_dim: int  # what a head makes of the latents that it has mixed
+    adjacent_pairs: bool = False  # as the rotary dims are stored
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     """Causal attention over paged keys and values, with equal groups of query heads for each KV head."""
 
@@ -54,10 +69,54 @@ class AttentionSpec:
     qk_norm: bool = False  # each head of the queries and keys is normalized before it is rotated
     score_scale: float | None = None  # None is the usual one: a score is divided by the root of head_dim
     sink_logits: bool = False  # each query head has a learnt score, which joins its softmax but has no value
+    value_norm: bool = False  # beside `qk_norm`, each head of the values is normalized, with no weight
+    values_from_keys: bool = False  # one projection gives both, before their norms and rotary
+    output_gate: bool = False  # the result is multiplied by the sigmoid of one more projection
+    reads_kv_of: int | None = None  # an earlier layer. This one then has no keys or values of its own
+    latent: LatentSpec | None = None
 
     @property
     def score_divisor(self) -> float:
         return math.sqrt(self.head_dim) if self.score_scale is None else 1 / self.score_scale
+
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim if self.latent is None else self.latent.width
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        """What a token's KV is: [key or value, KV head, dim]. A latent is stored once, for both."""
+        return 2 if self.latent is None else 1, self.num_kv_heads, self.head_dim
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """Gated linear attention. In place of KV, each value head has a state S of [key_dim, value_dim]. For each token:
+
+        q, k, v = silu(a causal convolution of their projections), with q and k of unit length
+        S = decay * S
+        S = S + strength * outer(k, v - k @ S)
+        result = norm(q @ S / sqrt(key_dim)) * silu(z)
+
+    where decay = exp(-rate * softplus(a + bias)), strength = sigmoid(b), and z, a and b are projections too.
+    """
+
+    num_key_heads: int
+    num_value_heads: int  # neighbours share a key head
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def projection_sizes(self) -> tuple[int, ...]:
+        """Of q, k, v, z, b and a. The first three go through the convolution."""
+        keys, values = self.num_key_heads * self.key_dim, self.num_value_heads * self.value_dim
+        return keys, keys, values, values, self.num_value_heads, self.num_value_heads
+
+    @property
+    def head_state_size(self) -> int:
+        """The float32 numbers that a value head keeps: S, and the latest inputs to its q's, k's and v's convolution."""
+        return self.key_dim * self.value_dim + (self.conv_width - 1) * (2 * self.key_dim + self.value_dim)
 
 
 @dataclass(frozen=True)
@@ -80,6 +139,7 @@ class MlpSpec:
 
     width: int
     gate: GateSpec = SILU
+    output_gate: bool = False  # the result is multiplied by one number for each token, the sigmoid of a projection
 
 
 @dataclass(frozen=True)
@@ -94,17 +154,23 @@ class ExpertsSpec:
     sigmoid: bool = False  # in place of softmax. A bias for each expert then counts in the choice, not in the weights
     num_groups: int = 1  # of neighbouring experts. A group is judged by the sum of its best two
     num_chosen_groups: int = 1
+    expert_scales: bool = False  # each expert has a learnt factor for its result
+    # The router and the experts each normalize the residual for themselves. The experts' result and that of the MLP
+    # beside them are each normalized before they are summed.
+    own_norms: bool = False
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     """Two branches that add to the residual: attention, and then an MLP, experts, or the sum of both."""
 
-    attention: AttentionSpec
+    attention: AttentionSpec | DeltaNetSpec
     mlp: MlpSpec | None
     experts: ExpertsSpec | None = None
     output_norms: bool = False  # a branch's result is normalized too, not only its input
     branch_scale: float = 1.0  # multiplies each branch's result
+    own_input: MlpSpec | None = None  # a third branch, whose `up` is an embedding of the token for this layer alone
+    output_scale: bool = False  # a learnt number multiplies the whole residual at the end
 
     @property
     def mlps(self) -> tuple[MlpSpec, ...]:
@@ -114,7 +180,13 @@ class LayerSpec:
         return dense + chosen
 
     def with_window(self, window: int | None, sink_tokens: int = 0) -> Self:
-        return replace(self, attention=replace(self.attention, window=window, sink_tokens=sink_tokens))
+        return self.with_attention(lambda own: replace(own, window=window, sink_tokens=sink_tokens))
+
+    def with_attention(self, change: Callable[[AttentionSpec], AttentionSpec]) -> Self:
+        """A DeltaNet stays as it is."""
+        if isinstance(self.attention, DeltaNetSpec):
+            return self
+        return replace(self, attention=change(self.attention))
 
 
 @dataclass(frozen=True)
@@ -136,16 +208,25 @@ class ModelSpec:
     groups_layers: bool = True  # sliding layers beside full ones get blocks of their own, as kv/layout.py says
 
     @property
+    def attentions(self) -> tuple[AttentionSpec, ...]:
+        """Those of the layers that are no DeltaNets. A model has at least one."""
+        return tuple(layer.attention for layer in self.layers if isinstance(layer.attention, AttentionSpec))
+
+    @property
+    def has_state(self) -> bool:
+        return len(self.attentions) < len(self.layers)
+
+    @property
     def window(self) -> int | None:
         """The widest window, if every layer slides."""
-        windows = [layer.attention.window for layer in self.layers if layer.attention.window is not None]
+        windows = [attention.window for attention in self.attentions if attention.window is not None]
         if len(windows) < len(self.layers):
             return None
         return max(windows)
 
     @property
     def sink_tokens(self) -> int:
-        return max(layer.attention.sink_tokens for layer in self.layers)
+        return max(attention.sink_tokens for attention in self.attentions)
 
     @property
     def chosen_share(self) -> float:
@@ -157,19 +238,19 @@ class ModelSpec:
         """The model as `kv.window` and `kv.sink_tokens` make it. A layer keeps its own window if that is narrower."""
         if window is None:
             return self
-        layers = []
-        for layer in self.layers:
-            own_window = layer.attention.window or window
-            layers.append(layer.with_window(min(own_window, window), sink_tokens))
-        return replace(self, layers=tuple(layers))
+
+        def narrow(own: AttentionSpec) -> AttentionSpec:
+            return replace(own, window=min(own.window or window, window), sink_tokens=sink_tokens)
+
+        return replace(self, layers=tuple(layer.with_attention(narrow) for layer in self.layers))
 
     def limited(self, max_model_len: int | None) -> Self:
         """The model with the ropes that suit `max_model_len`."""
-        layers = []
-        for layer in self.layers:
-            rope = layer.attention.rope.limited(max_model_len or self.max_positions)
-            layers.append(replace(layer, attention=replace(layer.attention, rope=rope)))
-        return replace(self, layers=tuple(layers))
+
+        def limit(own: AttentionSpec) -> AttentionSpec:
+            return replace(own, rope=own.rope.limited(max_model_len or self.max_positions))
+
+        return replace(self, layers=tuple(layer.with_attention(limit) for layer in self.layers))
 
 
 @dataclass(frozen=True)

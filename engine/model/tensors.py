@@ -7,11 +7,12 @@ that loads a layer does not depend on what a family calls that tensor on disk. I
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
+OWN_EMBEDDING = "own_input.embedding"  # the one matrix of a layer that is looked up, and not multiplied
 EXPERT = "{expert}"  # stands for an expert's number in a name
 
 
@@ -38,6 +39,10 @@ class TensorSpec:
     rows: Rows | None = None
     transposed: bool = False  # it is stored as [inputs, outputs]
     adaptable: bool = False  # it is a projection's weight, which an adapter may add to
+    otherwise: "TensorSpec | None" = None  # how checkpoints that lack this name store it
+
+    def within(self, prefix: str) -> "TensorSpec":
+        return replace(self, name=prefix + self.name, otherwise=self.otherwise and self.otherwise.within(prefix))
 
     @property
     def is_stacked(self) -> bool:
@@ -92,6 +97,8 @@ class TensorTable:
         for tensors in (self.outer, *self.layers):
             for tensor in tensors.values():
                 listed.update(map(tensor.name_of, range(tensor.num_experts or 1)))
+                if tensor.otherwise is not None:
+                    listed.add(tensor.otherwise.name)
         unlisted = [name for name in stored_names if self.own_name(name) not in listed]
         return [name for name in unlisted if not any(re.match(pattern, name) for pattern in self.ignored)]
 

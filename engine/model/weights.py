@@ -52,6 +52,8 @@ class WeightReader:
 
     def read(self, tensor: TensorSpec, dtype: torch.dtype | None = None) -> Tensor:
         """This rank's slice of a tensor, in memory of its own. That of experts has them along a new first axis."""
+        if tensor.otherwise is not None and tensor.name_of(0) not in self and tensor.otherwise.name in self:
+            tensor = tensor.otherwise
         slices = tensor.slices(self._rank, self._num_ranks)
         shape = [part.stop - part.start for part in slices]
         parts = torch.empty(tensor.num_experts or 1, *shape, dtype=dtype or self._dtype)

@@ -11,7 +11,7 @@ import json
 from ..backends.codec import Codec
 from ..kv.layout import KvLayout
 from ..model.shard import Shard
-from ..model.spec import SILU, ExpertsSpec, GateSpec, LayerSpec, ModelSpec
+from ..model.spec import SILU, AttentionSpec, DeltaNetSpec, ExpertsSpec, GateSpec, LatentSpec, LayerSpec, ModelSpec
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -47,38 +47,48 @@ def _layer_entry(shard: Shard, layer: int) -> dict[str, object]:
     model = shard.model
     spec = shard.layer_specs[layer]
     tensors = model.tensors.layers[shard.layers[layer]]
+    attention = spec.attention if isinstance(spec.attention, AttentionSpec) else shard.attentions[0]
     return {
         "vocab_size": model.vocab_size,
         "max_positions": model.max_positions,
         "hidden_size": model.hidden_size,
         "intermediate_size": spec.mlp.width if spec.mlp else None,
-        "num_heads": spec.attention.num_heads,
-        "num_kv_heads": spec.attention.num_kv_heads,
-        "head_dim": spec.attention.head_dim,
-        "windows": [each.attention.window for each in shard.layer_specs],
+        "num_heads": attention.num_heads,
+        "num_kv_heads": attention.num_kv_heads,
+        "head_dim": attention.head_dim,
+        "windows": [each.window for each in shard.attentions],
         "norm_eps": model.norm_eps,
-        "rope_frequencies": spec.attention.rope.frequencies,
-        "rope_scale": spec.attention.rope.scale,
-        "qk_norm": spec.attention.qk_norm,
+        "rope_frequencies": attention.rope.frequencies,
+        "rope_scale": attention.rope.scale,
+        "qk_norm": attention.qk_norm,
         "biased": [projection for projection in _PROJECTIONS if f"{projection}.bias" in tensors],
         "tied_head": model.tied_head,
         "dtype": model.dtype,
-        "sink_tokens": spec.attention.sink_tokens,
-    } | _optional_entries(model, spec)
+        "sink_tokens": attention.sink_tokens,
+    } | _optional_entries(model, spec, attention)
 
 
-def _optional_entries(model: ModelSpec, spec: LayerSpec) -> dict[str, object]:
+def _optional_entries(model: ModelSpec, spec: LayerSpec, attention: AttentionSpec) -> dict[str, object]:
     """Each setting has its value here, and then the value that leaves it out."""
     settings: dict[str, tuple[object, object]] = {
         "embedding_scale": (model.embedding_scale, 1),
         "norm_offset": (model.norm_offset, 0),
-        "num_partial_dims": (spec.attention.rope.num_partial_dims, None),
-        "score_scale": (spec.attention.score_scale, None),
-        "sink_logits": (spec.attention.sink_logits, False),
+        "num_partial_dims": (attention.rope.num_partial_dims, None),
+        "score_scale": (attention.score_scale, None),
+        "sink_logits": (attention.sink_logits, False),
         "gates": ([_gate_entry(mlp.gate) for mlp in spec.mlps if mlp.gate != SILU], []),
         "experts": (spec.experts and _experts_entry(spec.experts), None),
         "output_norms": (spec.output_norms, False),
         "branch_scale": (spec.branch_scale, 1),
+        "value_norm": (attention.value_norm, False),
+        "values_from_keys": (attention.values_from_keys, False),
+        "attention_gate": (attention.output_gate, False),
+        "reads_kv_of": (attention.reads_kv_of, None),
+        "latent": (attention.latent and _latent_entry(attention.latent), None),
+        "delta_net": (_delta_net_entry(spec.attention) if isinstance(spec.attention, DeltaNetSpec) else None, None),
+        "mlp_gate": (any(mlp.output_gate for mlp in spec.mlps), False),
+        "own_input": (spec.own_input and [spec.own_input.width, _gate_entry(spec.own_input.gate)], None),
+        "output_scale": (spec.output_scale, False),
     }
     return {name: value for name, (value, unused) in settings.items() if value != unused}
 
@@ -97,4 +107,14 @@ def _experts_entry(spec: ExpertsSpec) -> dict[str, object]:
         "sigmoid": spec.sigmoid,
         "num_groups": spec.num_groups,
         "num_chosen_groups": spec.num_chosen_groups,
+        "expert_scales": spec.expert_scales,
+        "own_norms": spec.own_norms,
     }
+
+
+def _latent_entry(spec: LatentSpec) -> list[object]:
+    return [spec.width, spec.query_rank, spec.plain_dim, spec.output_dim, spec.adjacent_pairs]
+
+
+def _delta_net_entry(spec: DeltaNetSpec) -> list[object]:
+    return [spec.num_key_heads, spec.num_value_heads, spec.key_dim, spec.value_dim, spec.conv_width]

@@ -43,6 +43,7 @@ class _LoadedModel:
     codec: Codec | None
     sampler: Sampler | None
     fingerprint: bytes
+    eos_ids: frozenset[int]
 
 
 def load_runner(
@@ -75,10 +76,22 @@ def _plan_shard(checkpoint: Checkpoint, config: Config, placement: Placement) ->
             f"max_model_len is {config.max_model_len}, but {checkpoint.name} has only "
             f"{checkpoint.spec.max_positions} positions"
         )
+    if checkpoint.spec.has_state:
+        _check_options_for_state(checkpoint, config)
     spec = checkpoint.spec.narrowed(config.kv.window, config.kv.sink_tokens).limited(config.max_model_len)
     if placement.group is None:
         return Shard.of(spec)
     return Shard.of(spec, placement.group.rank, placement.group.size)
+
+
+def _check_options_for_state(checkpoint: Checkpoint, config: Config) -> None:
+    if config.speculation.draft is not None:
+        raise StartError(
+            f"speculation.draft is set, but {checkpoint.name} has a recurrent state, from which a wrong draft token "
+            "cannot be taken back: remove speculation"
+        )
+    if config.kv.window is not None:
+        raise StartError(f"kv.window is set, but the recurrent state of {checkpoint.name} has no window: remove it")
 
 
 def _load_model(checkpoint: Checkpoint, selection: Selection, open_weights: OpenWeights) -> _LoadedModel:
@@ -100,7 +113,7 @@ def _load_model(checkpoint: Checkpoint, selection: Selection, open_weights: Open
         sampler = Sampler(checkpoint.tokenizer_json, checkpoint.spec.vocab_size, checkpoint.eos_ids)
         weights_identity = reader.identity()
     digest = fingerprint(weights_identity, layout, selection.backend.kv_format, calibration_ids)
-    return _LoadedModel(selection, decoder, codec, sampler, digest)
+    return _LoadedModel(selection, decoder, codec, sampler, digest, checkpoint.eos_ids)
 
 
 def _allocate_pool(
@@ -145,8 +158,8 @@ def _run_largest_step(runner: ModelRunner) -> None:
     """A full batch with a whole chunk and the costliest sampling, in which every table names block 0 alone."""
     sample = SampleRequest(Sampling(temperature=1.0, top_p=0.5, num_logprobs=1), 0)
     lengths = [1] * (runner.info.max_batch - 1) + [runner.info.chunk_tokens]
-    table = (BlockId(0),) * runner.info.num_groups
-    rows = tuple(Row(SequenceId(-1), 0, (0,) * length, table * length, sample) for length in lengths)
+    table = (BlockId(0),) * (runner.info.num_state_blocks + runner.info.num_groups * runner.info.chunk_tokens)
+    rows = tuple(Row(SequenceId(-1), 0, (0,) * length, table, sample) for length in lengths)
     runner.launch(StepPlan(rows))
     runner.collect()
 
@@ -169,6 +182,8 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
         sink_tokens=shard.model.sink_tokens,
         num_groups=selection.layout.num_groups,
         group_window=selection.layout.group_window,
+        num_state_blocks=selection.layout.num_state_blocks,
+        turn_end_ids=model.eos_ids,
         num_shared_cores=selection.num_shared_cores,
         notices=selection.notices,
         vocab_size=shard.model.vocab_size,

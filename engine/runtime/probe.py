@@ -16,12 +16,12 @@ _ID_STRIDE = 997
 def probe(runner: Runner, max_positions: int, cores: Cores) -> Iterator[tuple[StepPlan, float]]:
     """Time a few steps of different shapes on the empty pool. This also warms the runner up."""
     info = runner.info
-    max_length = min(max_positions, info.num_blocks // info.num_groups * info.block_size)
+    max_length = min(max_positions, (info.num_blocks - info.num_state_blocks) // info.num_groups * info.block_size)
     chunk = min(info.chunk_tokens, max(64, info.chunk_tokens // 8), max_length)
     short_chunk = min(chunk, 16)
     far_start = min(1024, max_length - short_chunk)
     num_blocks = num_blocks_for(max(far_start + short_chunk, chunk), info.block_size)
-    blocks = tuple(map(BlockId, range(num_blocks * info.num_groups)))
+    blocks = tuple(map(BlockId, range(info.num_state_blocks + num_blocks * info.num_groups)))
 
     def plan_of(num_rows: int, start: int, num_tokens: int) -> StepPlan:
         rows = []

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from ..backends.batch import Batch, Carried, num_outputs
 from ..backends.cuda import device
 from ..model.decoder import Decoder
+from ..model.factors import AdapterWeights
 from ..request import Logprobs
 from ..sampling.sampler import SampledTokens, Sampler, score
 from ..step import BlockId, Layers, Row, RowResult, RunnerInfo, StepPlan
@@ -44,6 +45,13 @@ class ModelRunner:
         self._sampler = sampler
         self._on_gpu = on_gpu
         self._launched: deque[_Launched] = deque()
+        self._adapter_numbers: dict[str | None, int] = {None: 0}
+
+    def set_adapters(self, adapters: Mapping[str, AdapterWeights]) -> None:
+        """By digest, in place of any before. No step may be under way, and a group's ranks must all call at once."""
+        assert not self._launched
+        self._decoder.set_adapters(list(adapters.values()))
+        self._adapter_numbers = {digest: number for number, digest in enumerate([None, *adapters])}
 
     def launch(self, plan: StepPlan) -> None:
         rows = plan.rows
@@ -114,7 +122,10 @@ class ModelRunner:
         return hidden
 
     def _batch(self, rows: Sequence[Row]) -> Batch:
-        batch = Batch.of(rows, self.info.block_size, self.info.num_groups)
+        batch = Batch.of(rows, self.info.block_size, self.info.num_groups, self.info.num_state_blocks)
+        if any(row.adapter for row in rows):
+            adapters = np.array([self._adapter_numbers[row.adapter] for row in rows], np.int32)
+            batch = dataclasses.replace(batch, adapters=adapters)
         carried_from = {index: row.carried_from for index, row in enumerate(rows) if row.carried_from is not None}
         if not carried_from:
             return batch

@@ -15,7 +15,7 @@ from ..model.shard import Shard
 from ..placement import Placement
 from .torch_threads import set_torch_threads
 
-_MAX_NATIVE_HEAD_DIM = 256  # kMaxHeadDim of engine.h
+_MAX_NATIVE_HEAD_DIM = 576  # kMaxHeadDim of engine.h
 
 
 @dataclass(frozen=True)

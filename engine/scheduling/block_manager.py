@@ -4,9 +4,13 @@ A sequence gets room for all its known tokens and some growth, or nothing. It is
 block to spare for each admitted sequence that may outgrow its table, so admission seldom causes a preemption.
 
 A group of layers that slides holds only the blocks in the window, and at most `Window.max_blocks` to begin with.
+
+A recurrent state changes in place, so it is never shared. A sequence that starts from a snapshot copies it in its first
+step. To leave a snapshot, it gives its state to the cache, and starts from that.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from ..kv.keys import BlockKey, group_key, num_blocks_for
@@ -15,6 +19,7 @@ from ..kv.table import NOT_HELD, BlockCopy, BlockTable
 from ..kv.window import Window
 from ..step import BlockId, RunnerInfo
 from .sequence import Sequence
+from .snapshots import snapshot_positions
 
 GROWTH_TOKENS = 64  # reserving all of `max_tokens` would leave most of the pool empty
 
@@ -25,6 +30,7 @@ class MissingBlock(NamedTuple):
     key: BlockKey
     block: BlockId
     end: int  # the position after its last token
+    is_final: bool  # nothing will write to it again, unlike a tail or a state
 
 
 class BlockManager:
@@ -53,15 +59,21 @@ class BlockManager:
     def _held(self, table: BlockTable) -> list[BlockId]:
         places = self.window.places(len(table.blocks) // self._num_groups, table.skipped)
         sources = [copy.source for copy in table.pending_copies]
-        return [*map(table.blocks.__getitem__, places), *table.spare, *sources]
+        return [*map(table.blocks.__getitem__, places), *table.spare, *table.state, *sources]
 
     # What a step needs of a table.
 
     def block_ids(self, sequence: Sequence) -> tuple[BlockId, ...]:
-        return tuple(self._tables[sequence].blocks)
+        table = self._tables[sequence]
+        return (*table.state, *table.blocks)
 
     def pending_copies(self, sequence: Sequence) -> tuple[BlockCopy, ...]:
-        return self._tables[sequence].pending_copies
+        """None once a step of the sequence is under way, as that step makes them."""
+        return () if sequence.num_in_flight else self._tables[sequence].pending_copies
+
+    def next_snapshot(self, sequence: Sequence) -> int | None:
+        """The position at which a step must end, for the state to be cached."""
+        return next((end for end in self._tables[sequence].snapshots if end > sequence.num_computed), None)
 
     # Admission.
 
@@ -81,17 +93,23 @@ class BlockManager:
         length = min(whole_length, self.window.max_blocks + len(skipped))
         places = self.window.places(length, skipped)
         shared = self._find_shared(sequence, start, incoming)
-        num_blank = len(places) - len(shared) + (whole_length - length) * self.window.num_full_groups
+        snapshot = self._find_snapshot(sequence, start)
+        num_spare = (whole_length - length) * self.window.num_full_groups
+        num_blank = len(places) - len(shared) + self._info.num_state_blocks + num_spare
         growing = [other for other in self._tables if self._capacity(other) < other.max_slots]
-        if not self.pool.can_acquire(list(shared.values()), num_blank + len(growing) * self._num_groups):
+        cached = [*shared.values(), *snapshot.values()]
+        if not self.pool.can_acquire(cached, num_blank + len(growing) * self._num_groups):
             return False
 
-        self.pool.acquire(list(shared.values()))
+        snapshots = self._plan_snapshots(sequence)
+        self.pool.acquire(cached)
         blank = iter(self.pool.acquire((), num_blank))
         blocks = [NOT_HELD] * (length * self._num_groups)
         for place in places:
             blocks[place] = shared[place] if place in shared else next(blank)
-        self._tables[sequence] = BlockTable(blocks, skipped, spare=list(blank))
+        state = list(islice(blank, self._info.num_state_blocks))
+        copies = tuple(BlockCopy(source, state[index]) for index, source in snapshot.items())
+        self._tables[sequence] = BlockTable(blocks, skipped, list(blank), state, snapshots, copies)
         return True
 
     def _find_shared(self, sequence: Sequence, start: int, incoming: Mapping[BlockKey, BlockId]) -> dict[int, BlockId]:
@@ -107,11 +125,15 @@ class BlockManager:
 
     def missing_blocks(self, sequence: Sequence, keys: list[BlockKey], num_tokens: int) -> Iterator[MissingBlock]:
         """What has to be fetched before an admitted sequence can skip its first `num_tokens`, which have these keys."""
-        blocks = self._tables[sequence].blocks
+        table = self._tables[sequence]
         for place, key in self.window.keyed_places(keys, num_tokens).items():
-            if self.pool.find(key) != blocks[place]:
+            if self.pool.find(key) != table.blocks[place]:
                 end = (place // self._num_groups + 1) * self.block_size
-                yield MissingBlock(key, blocks[place], min(end, num_tokens))
+                yield MissingBlock(key, table.blocks[place], min(end, num_tokens), is_final=end <= num_tokens)
+        copied = {copy.target for copy in table.pending_copies}
+        for key, block in zip(self._state_keys(sequence, num_tokens), table.state, strict=True):
+            if block not in copied:
+                yield MissingBlock(key, block, num_tokens, is_final=False)
 
     def release(self, sequence: Sequence) -> None:
         """Take back the sequence's table, if it has one. Full blocks stay cached, so starting again is often cheap."""
@@ -124,8 +146,9 @@ class BlockManager:
     # Growth.
 
     def room(self, sequence: Sequence) -> int:
-        """How many more tokens fit the sequence's table."""
-        return self._capacity(sequence) - sequence.num_scheduled
+        """How many more tokens the sequence can run: up to the end of its table, or to its next snapshot."""
+        capacity = self._capacity(sequence)
+        return min(capacity, self.next_snapshot(sequence) or capacity) - sequence.num_scheduled
 
     def is_full(self, sequence: Sequence) -> bool:
         """Whether the sequence's next token needs another block."""
@@ -160,10 +183,15 @@ class BlockManager:
                 for group, block in enumerate(self._at(table, index)):
                     self.publish(block, group_key(sequence.keys[index], group))
         if table.pending_copies:
-            self.pool.release([copy.source for copy in table.pending_copies])
-            table.pending_copies = ()
+            self._drop_copies(table)
         if self.window.slides:
             self._slide(sequence, table)
+        if sequence.num_computed in table.snapshots:
+            self.take_snapshot(sequence)
+
+    def _drop_copies(self, table: BlockTable) -> None:
+        self.pool.release([copy.source for copy in table.pending_copies])
+        table.pending_copies = ()
 
     def _slide(self, sequence: Sequence, table: BlockTable) -> None:
         first = table.skipped.stop
@@ -191,9 +219,11 @@ class BlockManager:
 
     def publish_prompt(self, sequence: Sequence) -> None:
         """Cache every block of a computed prompt, the tail too. The sequence must write no more."""
-        blocks = self._tables[sequence].blocks
+        table = self._tables[sequence]
         for place, key in self.window.keyed_places(sequence.keys_with_tail, sequence.num_computed).items():
-            self.pool.publish(blocks[place], key)
+            self.pool.publish(table.blocks[place], key)
+        for key, block in zip(self._state_keys(sequence, sequence.num_computed), table.state, strict=True):
+            self.pool.publish(block, key)
 
     def protect(self, sequence: Sequence) -> None:
         """Evict the blocks of the sequence's prompt last, until `unprotect`, as another worker is to fetch them."""
@@ -204,21 +234,59 @@ class BlockManager:
     def unprotect(self, sequence: Sequence) -> None:
         self.pool.unprotect(self._protected.pop(sequence, ()))
 
+    # Snapshots of a recurrent state.
+
+    def take_snapshot(self, sequence: Sequence) -> None:
+        """Cache the state as it is now, unless that would take blocks that somebody needs."""
+        table = self._tables[sequence]
+        keys = self._state_keys(sequence, sequence.num_computed)
+        is_cached = all(key in self.pool for key in keys)
+        if is_cached or table.pending_copies or self.pool.num_unprotected < len(keys) + len(self._tables):
+            return
+        assert not sequence.num_in_flight
+        ends_block = sequence.num_computed % self.block_size == 0  # any other is for forks, and not for the tiers
+        publish = self.publish if ends_block else self.pool.publish
+        for key, block in zip(keys, table.state, strict=True):
+            publish(block, key)
+        snapshot, table.state = table.state, self.pool.acquire((), len(keys))
+        table.pending_copies = tuple(map(BlockCopy, snapshot, table.state))
+
+    def _plan_snapshots(self, sequence: Sequence) -> list[int]:
+        if not self._info.num_state_blocks:
+            return []
+        num_seen = len(self.pool.lookup(sequence.reusable_keys)) * self.block_size
+        return snapshot_positions(sequence, self._info.turn_end_ids, num_seen, self.block_size)
+
+    def _find_snapshot(self, sequence: Sequence, position: int) -> dict[int, BlockId]:
+        """Those of its blocks that are cached, by their place in a state."""
+        found = map(self.pool.find, self._state_keys(sequence, position))
+        return {index: block for index, block in enumerate(found) if block is not None}
+
+    def _state_keys(self, sequence: Sequence, position: int) -> list[BlockKey]:
+        if not self._info.num_state_blocks or not position:
+            return []
+        return self.window.state_keys(sequence.prefix_key(position))
+
     # Forks, which share even a prompt's tail: each copies it, and goes on from there.
 
     def share_tail(self, sequence: Sequence) -> None:
         """Let forks copy the sequence's tail as it is now. It goes on writing there, but only to later slots."""
+        if not sequence.request.forks:
+            return
         index, num_tail_tokens = divmod(sequence.num_computed, self.block_size)
-        if sequence.request.forks and num_tail_tokens:
+        if num_tail_tokens:
             key = sequence.fork_key(sequence.num_computed)
             for group, block in enumerate(self._at(self._tables[sequence], index)):
                 self.pool.publish(block, group_key(key, group))
+        self.take_snapshot(sequence)
 
     def find_tail(self, sequence: Sequence) -> list[BlockId] | None:
-        """A shared tail, with a block for each group, that has all of the sequence's last block but its last token."""
+        """A shared tail that has all of the sequence's last block but its last token: each group's, then the state."""
         for key in sequence.fork_keys:
-            blocks = self.pool.lookup(group_key(key, group) for group in range(self._num_groups))
-            if len(blocks) == self._num_groups:
+            keys = [group_key(key, group) for group in range(self._num_groups)]
+            keys += self._state_keys(sequence, len(sequence.tokens) - 1)
+            blocks = self.pool.lookup(keys)
+            if len(blocks) == len(keys):
                 return blocks
         return None
 
@@ -232,5 +300,6 @@ class BlockManager:
             return
         table = self._tables[sequence]
         self.pool.acquire(tail)
-        table.pending_copies = tuple(map(BlockCopy, tail, self._at(table, index)))
+        self._drop_copies(table)
+        table.pending_copies = tuple(map(BlockCopy, tail, [*self._at(table, index), *table.state]))
         sequence.num_computed = len(sequence.tokens) - 1

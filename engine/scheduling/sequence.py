@@ -106,6 +106,9 @@ class Sequence:
     def fork_key(self, end: int) -> BlockKey:
         return self._chain.fork(self.tokens, end)
 
+    def prefix_key(self, end: int) -> BlockKey:
+        return self._chain.prefix(self.tokens, end)
+
     # Progress.
 
     @property

@@ -101,9 +101,10 @@ def _describe(config: "Config", device: "Device", batch: "Batch", sizes: "Sizes"
     elif _pool_is_estimated(config, device):
         pool += " (an estimate)"
     capped = f", though max_batch is {sizes.max_batch}" if sizes.largest_batch > sizes.max_batch else ""
+    of_which_state = f", of which {_bytes(sizes.state_bytes)} is recurrent state" if sizes.state_bytes else ""
     facts = {
         "KV of a token": f"{sizes.token_bytes:,} bytes",
-        f"of {batch.num_tokens:,} tokens": _bytes(sizes.sequence_bytes),
+        f"of {batch.num_tokens:,} tokens": _bytes(sizes.sequence_bytes) + of_which_state,
         f"of {batch.num_sequences:,} such sequences": _bytes(sizes.batch_bytes),
         "weights": _bytes(sizes.weight_bytes),
         "pool": pool,

@@ -114,6 +114,7 @@ def resized(machine: Machine, config: Config) -> Machine:
     new_info = structs.replace(
         info,
         num_blocks=max(1, info.num_blocks * info.block_size // block_size),
+        num_state_blocks=num_blocks_for(info.num_state_blocks * info.block_size, block_size),
         block_size=block_size,
         chunk_tokens=config.chunk_tokens or info.chunk_tokens,
     )
@@ -140,7 +141,8 @@ def _runner_info(config: Config, spec: ModelSpec, status: Mapping[str, Any]) -> 
         sink_tokens=as_served.sink_tokens,
         num_groups=layout.num_groups,
         group_window=layout.group_window,
-        num_layers=layout.num_layers,
+        num_state_blocks=layout.num_state_blocks,
+        num_layers=len(shard.layers),
         num_residual_blocks=layout.num_residual_blocks("float32" if is_native else "bfloat16"),
         num_shared_cores=num_cores if config.cores == "shared" and is_native else 0,
         chosen_share=spec.chosen_share,
@@ -156,7 +158,8 @@ def _run_bursts(target: Target, info: RunnerInfo, max_length: int, num_workers: 
     shapes += [(info.max_batch // 8, chunk)]
     for wanted_rows, wanted_tokens in shapes:
         num_rows = max(1, wanted_rows)
-        room = min(max_length, info.num_blocks // info.num_groups // num_rows * info.block_size) - _OUTPUT_TOKENS
+        num_blocks = (info.num_blocks // num_rows - 2 * info.num_state_blocks) // info.num_groups
+        room = min(max_length, num_blocks * info.block_size) - _OUTPUT_TOKENS
         if room <= 0:
             continue
         num_tokens = min(max(1, wanted_tokens), room)
@@ -205,7 +208,7 @@ def _block_ms(lone_requests: list[_Burst], info: RunnerInfo) -> float:
     longest = [burst for burst in lone_requests if burst.num_prompt_tokens == num_tokens]
     handoff_ms = median(burst.timings[0].gaps_ms[0] - burst.decode_step().elapsed_ms for burst in longest)
     # Only the transfer of a prompt's last chunk is waited for.
-    num_blocks = num_blocks_for(min(num_tokens, info.chunk_tokens), info.block_size)
+    num_blocks = num_blocks_for(min(num_tokens, info.chunk_tokens), info.block_size) + info.num_state_blocks
     return max(0.0, handoff_ms) / num_blocks
 
 

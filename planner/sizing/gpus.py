@@ -18,6 +18,7 @@ _MATRIX_SHARE = 0.6
 _ATTENTION_SHARE = 0.4
 _LINK_SHARE = 0.7
 _LAYER_MS = 0.02  # a layer's small kernels
+_RECURRENCE_MS = 0.001  # for a token in one DeltaNet, which takes its tokens one after another
 _ALL_REDUCE_MS = 0.015
 _LOGIT_BYTES = 32  # held and passed over, for each logit that is sampled
 
@@ -76,14 +77,11 @@ def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
     expert_weights = num_expert_weights(shard)
     token_weights = layer_weights - expert_weights * (1 - shard.model.chosen_share)  # that one token meets
     head_weights = num_head_weights(shard)
-    attention = shard.layer_specs[0].attention
-    key_ms = layout.layer_bytes * byte_ms  # in one layer
-    pair_ms = 4 * attention.num_heads * attention.head_dim * operation_ms / _ATTENTION_SHARE
-    # The layers of later groups are taken to have a whole window before them, whatever the context.
-    num_window_keys = (layout.num_layers - layout.block_depth) * (layout.group_window or 0)
+    attention = _attention_cost(layout, byte_ms, operation_ms)
+    num_layers = len(shard.layers)
 
     num_ranks = shard.num_ranks
-    num_all_reduces = 2 * layout.num_layers if num_ranks > 1 else 0
+    num_all_reduces = 2 * num_layers if num_ranks > 1 else 0
     # What each token sends over the link, on a ring.
     ring_bytes = num_all_reduces * shard.model.hidden_size * number_bytes * 2 * (num_ranks - 1) / num_ranks
 
@@ -91,14 +89,31 @@ def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
     sampling_ms = 2 * head_weights * operation_ms / _MATRIX_SHARE + shard.model.vocab_size * _LOGIT_BYTES * byte_ms
     products_ms = 2 * token_weights * operation_ms / _MATRIX_SHARE + ring_bytes / link_bytes_s(gpu) * 1000
     return StepCost(
-        base_ms=read_ms + layout.num_layers * _LAYER_MS + num_all_reduces * _ALL_REDUCE_MS,
-        row_ms=sampling_ms + num_window_keys * key_ms,
-        token_ms=products_ms + num_window_keys * pair_ms,
-        key_ms=layout.block_depth * key_ms,
-        pair_ms=layout.block_depth * pair_ms,
+        base_ms=read_ms + num_layers * _LAYER_MS + num_all_reduces * _ALL_REDUCE_MS,
+        row_ms=sampling_ms + attention.row_ms,
+        token_ms=products_ms + attention.token_ms,
+        key_ms=attention.key_ms,
+        pair_ms=attention.pair_ms,
         experts_ms=expert_weights * number_bytes * byte_ms,
         chosen_share=shard.model.chosen_share,
     )
+
+
+def _attention_cost(layout: KvLayout, byte_ms: float, operation_ms: float) -> StepCost:
+    """Of all layers together."""
+    row_ms = token_ms = key_ms = pair_ms = 0.0
+    for layer in layout.shard.attentions:
+        read_ms = layout.layer_bytes(layer) * byte_ms
+        products_ms = 2 * layer.num_heads * (layer.head_dim + layer.value_dim) * operation_ms / _ATTENTION_SHARE
+        if layout.group_window and layer.window:  # it is taken to have a whole window before it, whatever the context
+            row_ms += layer.window * read_ms
+            token_ms += layer.window * products_ms
+        else:
+            key_ms += read_ms
+            pair_ms += products_ms
+    row_ms += 2 * layout.state_bytes * byte_ms  # it is read and written
+    token_ms += len(layout.shard.delta_nets) * _RECURRENCE_MS
+    return StepCost(0.0, row_ms, token_ms, key_ms, pair_ms)
 
 
 def link_bytes_s(gpu: Gpu) -> float:
@@ -124,7 +139,8 @@ def estimate(spec: ModelSpec, config: Config, gpu: Gpu) -> Machine:
         sink_tokens=layout.shard.model.sink_tokens,
         num_groups=layout.num_groups,
         group_window=layout.group_window,
-        num_layers=layout.num_layers,
+        num_state_blocks=layout.num_state_blocks,
+        num_layers=len(layout.shard.layers),
         num_residual_blocks=layout.num_residual_blocks(layout.dtype),
         chosen_share=spec.chosen_share,
     )

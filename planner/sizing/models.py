@@ -9,7 +9,7 @@ from ...engine.errors import RequestError
 from ...engine.kv.layout import DTYPE_BYTES, KvLayout
 from ...engine.model.shard import Shard
 from ...engine.model.spec import ModelSpec
-from ...engine.model.tensors import EMBEDDING, HEAD, TensorSpec
+from ...engine.model.tensors import EMBEDDING, HEAD, OWN_EMBEDDING, TensorSpec
 from .presets import PRESETS
 
 
@@ -43,7 +43,9 @@ def num_expert_weights(shard: Shard) -> int:
 
 def _layer_matrices(shard: Shard) -> Iterator[TensorSpec]:
     for layer in shard.layers:
-        yield from (tensor for tensor in shard.model.tensors.layers[layer].values() if len(tensor.shape) > 1)
+        for key, tensor in shard.model.tensors.layers[layer].items():
+            if len(tensor.shape) > 1 and key != OWN_EMBEDDING:
+                yield tensor
 
 
 def num_head_weights(shard: Shard) -> int:
@@ -53,9 +55,12 @@ def num_head_weights(shard: Shard) -> int:
 def weight_bytes(layout: KvLayout) -> int:
     """The weights of rank 0, which has the whole embedding and head."""
     shard = layout.shard
-    count = num_layer_weights(shard) + num_head_weights(shard)
+    table = shard.model.tensors
+    embeddings = [tensors[OWN_EMBEDDING] for tensors in table.layers if OWN_EMBEDDING in tensors]
     if not shard.model.tied_head:
-        count += shard.model.tensors.outer[EMBEDDING].num_elements(shard.rank, shard.num_ranks)
+        embeddings.append(table.outer[EMBEDDING])
+    count = num_layer_weights(shard) + num_head_weights(shard)
+    count += sum(embedding.num_elements(shard.rank, shard.num_ranks) for embedding in embeddings)
     return count * DTYPE_BYTES[layout.dtype]
 
 

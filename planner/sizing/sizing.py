@@ -48,6 +48,7 @@ class Sizes:
     """Bytes are those on each device, which is one rank's."""
 
     token_bytes: int
+    state_bytes: int  # of one sequence's recurrent state, in whole blocks
     sequence_bytes: int
     batch_bytes: int
     weight_bytes: int
@@ -85,6 +86,7 @@ def size(spec: ModelSpec, config: Config, device: Device, batch: Batch) -> Sizes
     sequence_bytes = fit.batch_bytes // batch.num_sequences
     return Sizes(
         token_bytes=layout.token_bytes,
+        state_bytes=layout.num_state_blocks * layout.block_bytes,
         sequence_bytes=sequence_bytes,
         batch_bytes=fit.batch_bytes,
         weight_bytes=weight_bytes(layout),
@@ -125,7 +127,7 @@ def _changes(spec: ModelSpec, config: Config, batch: Batch) -> Iterator[_Change]
     example_window = batch.num_tokens // 4
     if own_window := model.window or layout.group_window:
         yield _Change(f"no window, where it has {own_window:,} tokens", unwindowed, unshared)
-    elif example_window:
+    elif example_window and not model.has_state:
         windowed = _with_model(layout, model.narrowed(example_window, sink_tokens=0))
         yield _Change(f"kv.window: {example_window}", windowed, unshared)
 
@@ -159,7 +161,7 @@ def _num_blocks(layout: KvLayout, config: Config, device: Device) -> int:
         num_bytes = gpus.pool_bytes(layout, config, device.memory_bytes)
     else:
         num_bytes = defaults.cpu_pool_bytes(layout, config, device.memory_bytes)
-    if num_bytes < layout.blocks_for(1) * layout.block_bytes:
+    if num_bytes < layout.least_pool_bytes:
         return 0
     return layout.blocks_in(num_bytes)
 
@@ -167,6 +169,9 @@ def _num_blocks(layout: KvLayout, config: Config, device: Device) -> int:
 def _fit(layout: KvLayout, config: Config, device: Device, batch: Batch) -> _Fit:
     windows = [layout.shard.model.window] + [layout.group_window] * (layout.num_groups - 1)
     num_shared, num_own = map(sum, zip(*(_blocks_of_group(layout, window, batch) for window in windows), strict=True))
+    num_own += layout.num_state_blocks
+    if num_shared:  # the snapshot at its end
+        num_shared += layout.num_state_blocks
     return _Fit(
         batch_bytes=(num_shared + num_own * batch.num_sequences) * layout.block_bytes,
         largest_batch=max(0, (_num_blocks(layout, config, device) - num_shared) // num_own),

@@ -11,6 +11,7 @@ from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.model.shard import Shard
 from kvbaton.engine.request import Request, Sampling
 from kvbaton.engine.runtime.load import vector_paths
+from tests.checkpoints import EOS_ID
 from tests.families import FAMILIES
 
 from .conftest import tokens
@@ -29,7 +30,7 @@ REQUESTS += [Request(tuple(tokens(5, 37)), 20, replace(SAMPLED, seed=seed), fork
 def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(saved, family):
     checkpoint, _ = open_checkpoint(str(saved(family)))
     layout = KvLayout(Shard.of(checkpoint.spec), "bfloat16", 16)
-    pool_bytes = (14 + 4 * layout.num_groups) * layout.block_bytes
+    pool_bytes = (14 + 4 * layout.num_groups + 4 * layout.num_state_blocks) * layout.block_bytes
 
     async def each_alone_and_cold():
         async with running(checkpoint, "a") as (driver, _):
@@ -43,8 +44,7 @@ def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(saved, family):
             assert await answers(driver, REQUESTS) == expected
             status = await driver.status()
             assert status["totals"]["blocks_moved"] and status["totals"]["cached_tokens"]
-            can_outgrow_pool = checkpoint.spec.window is None
-            assert any(worker["preemptions"] for worker in status["workers"]) or not can_outgrow_pool
+            assert any(worker["preemptions"] for worker in status["workers"])
 
             again = asyncio.ensure_future(answers(driver, REQUESTS))
             while (await driver.status())["totals"]["output_tokens"] < status["totals"]["output_tokens"] + 20:
@@ -82,3 +82,24 @@ def test_a_draft_model_with_sliding_layers_changes_nothing(saved, monkeypatch):
 
     drafting = dataclasses.replace(checkpoint, draft=checkpoint)
     assert asyncio.run(answer(drafting, speculation={"draft": "tiny"})) == asyncio.run(answer(checkpoint))
+
+
+@pytest.mark.parametrize("nodes", ["aa", "ab"], ids=["shared memory", "gloo"])
+def test_a_state_is_found_at_the_end_of_a_system_prompt_and_of_a_turn(saved, nodes):
+    checkpoint, _ = open_checkpoint(str(saved("qwen3_5_text")))
+
+    def message(tag, length):
+        return (*(token for token in tokens(tag, length) if token not in checkpoint.eos_ids), EOS_ID)
+
+    system, first, opening = message(1, 40), message(2, 60), message(3, 5)[:-1]
+    prompts = [system + first + opening, system + message(4, 30) + opening, system + first + message(5, 20) + opening]
+    requests = [Request(prompt, 4, SAMPLED) for prompt in prompts]
+
+    async def answer(nodes, requests):
+        async with running(checkpoint, nodes, kv={"block_size": 16, "memory": "8MiB"}) as (driver, _):
+            found = [await answers(driver, [request]) for request in requests]
+            return found, (await driver.status())["totals"]["cached_tokens"]
+
+    cold = [replace(request, cache_salt=str(index)) for index, request in enumerate(requests)]
+    expected, _ = asyncio.run(answer("a", cold))
+    assert asyncio.run(answer(nodes, requests)) == (expected, 32 + 96)

@@ -96,7 +96,8 @@ def unlike_layers(folder, token_ids):
 def tables(runner, *lengths, seed=0):
     """Disjoint, shuffled blocks for sequences of these lengths."""
     free = random.Random(seed).sample(range(runner.info.num_blocks), runner.info.num_blocks)
-    sizes = [-(-length // runner.info.block_size) * runner.info.num_groups for length in lengths]
+    info = runner.info
+    sizes = [info.num_state_blocks + -(-length // info.block_size) * info.num_groups for length in lengths]
     return [tuple(free.pop() for _ in range(size)) for size in sizes]
 
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from kvbaton.engine.backends.cuda import device, grouped, kernels, paged, quantized
+from kvbaton.engine.backends.cuda import delta_net, device, grouped, kernels, paged, quantized
 
 GIB = 1 << 30
 aten = torch.ops.aten
@@ -90,7 +90,7 @@ class Machine:
 
         with self._monkeypatch.context() as patch:
             patch.setattr(interpreter, "_patch_lang", patch_once)
-            for module, name, function in jitted(grouped, kernels, paged, quantized, tl, tl.standard):
+            for module, name, function in jitted(delta_net, grouped, kernels, paged, quantized, tl, tl.standard):
                 patch.setattr(module, name, Kernel(function.fn))
             try:
                 yield

@@ -11,12 +11,17 @@ from triton.backends.compiler import GPUTarget
 from kvbaton.engine.backends.base import Norm, QkNorms, Weight
 from kvbaton.engine.backends.batch import Batch
 from kvbaton.engine.backends.codec import Codec
-from kvbaton.engine.backends.cuda import grouped, kernels, paged, quantized
+from kvbaton.engine.backends.cuda import delta_net, grouped, kernels, paged, quantized
 from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.backends.cuda.backend import CudaBackend
 from kvbaton.engine.kv.layout import KvLayout
+from kvbaton.engine.model.decoder import Decoder
+from kvbaton.engine.model.shard import Shard
 from kvbaton.engine.model.spec import SILU, AttentionSpec, GateSpec, RopeSpec
+from kvbaton.engine.model.weights import WeightReader
 from kvbaton.engine.step import Row
+from tests.engine.harness import opened
+from tests.families import saved_checkpoint
 
 from .harness import shard_of
 from .standins import Machine, jitted
@@ -45,7 +50,7 @@ def compile_instead_of_running(monkeypatch, capability):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     compiled = {}
-    for _, name, kernel in jitted(grouped, kernels, paged, quantized):
+    for _, name, kernel in jitted(delta_net, grouped, kernels, paged, quantized):
 
         def build(*args, warmup, name=name, run=kernel.run, **kwargs):
             compiled.setdefault(name, set()).add(run(*args, warmup=True, **kwargs))
@@ -119,3 +124,30 @@ def test_experts_kernels_fit_and_no_batch_compiles_them_again(monkeypatch, capab
     assert (len(compiled["_multiply"]), len(compiled["_gate"])) == (2, 1)
     for kernel in compiled["_multiply"]:
         assert "mma" in kernel.asm["ptx"] and kernel.metadata.shared <= SHARED_BYTES[capability]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "names"),
+    [
+        (
+            "deepseek_v3",
+            {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64},
+            {"_append_latent", "_rotate_heads", "_attend"},
+        ),
+        ("gemma4", {"head_dim": 256, "global_head_dim": 512}, {"_rotate_and_append", "_rotate_heads", "_attend"}),
+        ("qwen3_5_text", {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}, {"_recur"}),
+    ],
+    ids=["a latent", "wide heads", "a recurrent state"],
+)
+def test_kernels_fit_at_a_familys_real_widths(monkeypatch, tmp_path, family, overrides, names):
+    checkpoint = opened(saved_checkpoint(tmp_path, family, **overrides))
+    compiled = compile_instead_of_running(monkeypatch, 80)
+    layout = KvLayout(Shard.of(checkpoint.spec), "bfloat16", 64)
+    backend = CudaBackend(layout, choose("triton", layout, 64)[0], None)
+    decoder = Decoder(layout.shard, WeightReader(checkpoint, torch.bfloat16), backend)
+    backend.attach(torch.empty(1, layout.block_bytes, dtype=torch.uint8), None)
+    rows = [Row(0, start, (0,) * length, (0,) * 100) for start, length in [(500, 1), (0, 20)]]
+    decoder.run(Batch.of(rows, 64, layout.num_groups, layout.num_state_blocks))
+    assert names <= compiled.keys()
+    for kernel in set.union(*compiled.values()):
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[80]

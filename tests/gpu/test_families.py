@@ -7,6 +7,7 @@ from kvbaton.engine.backends.base import Weight
 from kvbaton.engine.backends.cuda import device, grouped
 from kvbaton.engine.errors import StartError
 from kvbaton.engine.model import calibration
+from kvbaton.engine.step import Row, StepPlan
 from tests.engine.harness import logits, oracle, prompt, tables
 from tests.families import FAMILIES, saved_checkpoint
 
@@ -59,3 +60,12 @@ def test_experts_with_any_number_of_rows(gpu, counts):
     groups = grouped.group(experts.to(device.DEVICE), len(counts))
     found = grouped.linear(x.to(device.DEVICE), Weight(data, bias).to(device.DEVICE), groups)
     assert_close(found, expected, "float16")
+
+
+def test_a_graphs_padding_leaves_other_states_alone(saved, gpu):
+    runner = load(saved("qwen3_5_text"), dtype="float32", max_batch=4, kv={"block_size": 5})
+    length = runner.info.num_state_blocks + 1
+    blocks = [tuple(range(first, first + length)) for first in range(0, 3 * length, length)]  # block 0 among them
+    for position in range(3):
+        found = runner.logits(StepPlan(tuple(Row(0, position, (TOKENS[position],), table) for table in blocks)))
+    assert_close(found, oracle(saved("qwen3_5_text"), TOKENS[:3])[[-1] * 3], "float32")

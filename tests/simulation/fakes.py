@@ -3,6 +3,7 @@
 Each slot of the fake pool holds a fingerprint of the prefix that wrote it, and the next token is a hash of all that is
 read through the block table. A slot that has only some layers, or a residual, also says how many layers wrote it.
 A later group of layers holds a fingerprint of the first group's slot, which every token checks across its window.
+A recurrent state holds a fingerprint of the last slot that it has taken in.
 """
 
 from collections import OrderedDict, deque
@@ -85,10 +86,19 @@ class FakeModel:
             for group in range(self.info.num_groups)
             for block in {self._table(row, group)[p // size] for p in positions}
         ]
+        written += [block for row in plan.rows for block in row.blocks[: self.info.num_state_blocks]]
         return written + [block for row in plan.rows if row.stage for block in row.stage.residual_blocks]
 
     def _table(self, row, group):
-        return row.blocks[group :: self.info.num_groups]
+        return row.blocks[self.info.num_state_blocks + group :: self.info.num_groups]
+
+    def _run_state(self, row, slots):
+        for index, block in enumerate(row.blocks[: self.info.num_state_blocks]):
+            if row.start:
+                assert self.memory[block][0] == fingerprint(slots[row.start - 1], ~index), (
+                    "a state is of another prefix"
+                )
+            self.memory[block] = [fingerprint(slots[-1], ~index)] * self.info.block_size
 
     def _run_sliding_groups(self, row, slots):
         size = self.info.block_size
@@ -162,6 +172,7 @@ class FakeModel:
             slots.append(fingerprint(slots[-1] if slots else 0, token))
             self.memory[table[position // size]][position % size] = slots[-1]
         self._run_sliding_groups(row, slots)
+        self._run_state(row, slots)
         scores = tuple(Logprobs(-float(token), ()) for token in row.score_ids)
         if row.sample is None:
             return RowResult(scores=scores)

@@ -19,6 +19,7 @@ FIRST_SEED_WITH_PRIORITIES = 200
 FIRST_SEED_WITH_PIPELINES = 250
 FIRST_SEED_WITH_NEIGHBOURS = 400
 FIRST_SEED_WITH_GROUPS = 1000
+FIRST_SEED_WITH_STATES = 2000
 
 
 def run(seed):
@@ -39,7 +40,10 @@ def run(seed):
         info |= {"num_blocks": rng.choice([160, 400]) // info["block_size"], "chunk_tokens": rng.choice([1, 3, 8])}
     if seed >= FIRST_SEED_WITH_NEIGHBOURS:
         info |= {"num_shared_cores": rng.choice([0, 0, 2, 5])}
-    if seed >= FIRST_SEED_WITH_GROUPS and "window" not in info and rng.random() < 0.8:
+    if seed >= FIRST_SEED_WITH_STATES and "window" not in info:
+        info |= {"num_state_blocks": rng.choice([1, 2, 5]), "turn_end_ids": frozenset(range(4)), "max_draft_tokens": 0}
+        info["num_blocks"] += rng.choice([2, 2, 5, 20]) * info["num_state_blocks"]
+    elif seed >= FIRST_SEED_WITH_GROUPS and "window" not in info and rng.random() < 0.8:
         info |= {"num_groups": rng.choice([2, 2, 3, 5]), "group_window": rng.choice([2, 3, 8, 13])}
         info["num_blocks"] = max(info["num_blocks"], rng.choice([3, 6, 12]) * info["num_groups"])
     world = World(

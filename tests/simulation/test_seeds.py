@@ -10,7 +10,13 @@ from kvbaton.engine.scheduling.block_manager import BlockManager
 from kvbaton.transfer.fetch.copies import CopyTable
 from kvbaton.transfer.fetch.fetcher import Fetcher
 
-from .scenario import FIRST_SEED_WITH_GROUPS, FIRST_SEED_WITH_NEIGHBOURS, FIRST_SEED_WITH_PRIORITIES, run
+from .scenario import (
+    FIRST_SEED_WITH_GROUPS,
+    FIRST_SEED_WITH_NEIGHBOURS,
+    FIRST_SEED_WITH_PRIORITIES,
+    FIRST_SEED_WITH_STATES,
+    run,
+)
 
 
 @pytest.mark.parametrize(
@@ -19,6 +25,7 @@ from .scenario import FIRST_SEED_WITH_GROUPS, FIRST_SEED_WITH_NEIGHBOURS, FIRST_
         *range(FIRST_SEED_WITH_PRIORITIES + 50),
         *range(FIRST_SEED_WITH_NEIGHBOURS, FIRST_SEED_WITH_NEIGHBOURS + 50),
         *range(FIRST_SEED_WITH_GROUPS, FIRST_SEED_WITH_GROUPS + 80),
+        *range(FIRST_SEED_WITH_STATES, FIRST_SEED_WITH_STATES + 80),
     ],
 )
 def test_seed(seed):
@@ -100,6 +107,12 @@ def test_groups_that_share_a_key_are_caught(monkeypatch):
         monkeypatch.setattr(module, "group_key", lambda key, group: key)
     seeds = range(FIRST_SEED_WITH_GROUPS, FIRST_SEED_WITH_GROUPS + 80)
     assert any("a sliding layer read the wrong slot" in failure_of(seed) for seed in seeds)
+
+
+def test_a_snapshot_that_is_copied_twice_is_caught(monkeypatch):
+    monkeypatch.setattr(BlockManager, "pending_copies", lambda self, sequence: self._tables[sequence].pending_copies)
+    seeds = range(FIRST_SEED_WITH_STATES, FIRST_SEED_WITH_STATES + 80)
+    assert any("a state is of another prefix" in failure_of(seed) for seed in seeds)
 
 
 def test_the_seeds_take_every_way_between_statuses(monkeypatch):

@@ -36,6 +36,7 @@ class _IncomingBlock:
     key: BlockKey
     block: BlockId
     end: int  # the position after its last token
+    is_final: bool  # a tail or a state is not, as the sequence goes on writing to it. So it is private
     state: _BlockState = _BlockState.EMPTY
     num_waiting: int = 0  # sequences
 
@@ -89,8 +90,8 @@ class Receiver:
 
         prefix = _IncomingPrefix(sequence, num_tokens, peer)
         for missing in self._blocks.missing_blocks(sequence, keys, num_tokens):
-            block = _IncomingBlock(missing.key, missing.block, missing.end)
-            if missing.end % block_size == 0:  # a tail is private, as decode goes on writing to it
+            block = _IncomingBlock(missing.key, missing.block, missing.end, missing.is_final)
+            if missing.is_final:
                 block = self._shareable.setdefault(missing.key, block)
             block.num_waiting += 1
             prefix.blocks.append(block)
@@ -142,7 +143,7 @@ class Receiver:
     def _land(self, prefix: _IncomingPrefix, run: list[_IncomingBlock], num_landed: int) -> None:
         for block in run[:num_landed]:
             block.state = _BlockState.LANDED
-            if block.end % self._blocks.block_size == 0:
+            if block.is_final:
                 self._blocks.publish(block.block, block.key)
         for block in run[num_landed:]:
             block.state = _BlockState.EMPTY  # the other sequences that wait for it may try their own sources

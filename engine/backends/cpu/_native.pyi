@@ -27,6 +27,8 @@ def prepare(
     row_starts: Buffer,
     tables: Buffer,
     outputs: Buffer,
+    states: Buffer,
+    adapters: Buffer,
     num_groups: int,
     /,
 ) -> None: ...

@@ -4,7 +4,7 @@ Activations are float32 buffers that all layers share; weights, and KV unless qu
 raw addresses, so whatever they point to must live as long as this backend does.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,12 +15,12 @@ from ...kv.layout import KvLayout
 from ...model.spec import SILU, AttentionSpec, GateSpec, RopeSpec
 from ...placement import Placement
 from ...step import BlockId, Row, SequenceId
-from ..base import Experts, Norm, QkNorms, Weight
+from ..base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weight
 from ..batch import Batch
 from ..codec import Codec
 from . import _native
-from .ops import AttentionShape, Kind, KvLayer, pack_op
-from .packing import PackedMatrix, Packer
+from .ops import AttentionShape, Kind, KvLayer, StateLayer, pack_op
+from .packing import PackedLowRank, PackedMatrix, Packer
 from .recording import Activation, Recording
 from .strips import decode_strips
 from .weight_memory import PrivateWeights
@@ -48,6 +48,7 @@ class CpuBackend:
         self._rope_ids = {rope: self._add_rope(rope) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
         self._codec: Codec | None = None
+        self._low_ranks: dict[PackedMatrix, PackedLowRank] = {}
         self._recording = Recording(capacity=0)
         self._result = torch.empty(0)  # the buffer in which the recording ends
         self._logits = torch.empty(0)
@@ -66,11 +67,16 @@ class CpuBackend:
         coding = (codec.bits, codec.floating, codec.hadamard_size, *codec.clipping) if codec else ()
         _native.attach(self._engine, pool.data_ptr(), num_blocks, block_bytes, self._layout.block_size, *coding)
 
-    def embed(self, step: None, table: PackedMatrix, scale: float) -> Activation:
-        out = self._recording.activation("hidden", table.num_inputs)
-        op = pack_op(Kind.EMBED, out=out.buffer, matrix=table, vocab_size=table.num_outputs, scale=scale)
-        self._recording.add(op)
-        return out
+    def adapt(self, low_ranks: Mapping[PackedMatrix, LowRank]) -> None:
+        packer = Packer(self._num_lanes, PrivateWeights())  # whose memory goes when these do
+        self._low_ranks = {matrix: packer.pack_low_rank(low_rank) for matrix, low_rank in low_ranks.items()}
+        self._recording = Recording(capacity=0)
+
+    def embed(self, step: None, embedding: Embedding[PackedMatrix]) -> Activation:
+        return self._record_embedding("hidden", embedding)
+
+    def embed_aside(self, step: None, embedding: Embedding[PackedMatrix]) -> Activation:
+        return self._record_embedding("embedded", embedding)
 
     def resume(self, residuals: Tensor) -> Activation:
         return self._recording.activation("hidden", residuals.shape[1])  # `run` fills it, before each replay
@@ -80,6 +86,8 @@ class CpuBackend:
 
     def linear(self, x: Activation, matrix: PackedMatrix) -> Activation:
         out = self._recording.activation("linear", matrix.num_outputs, x.only_outputs)
+        if out.buffer is x.buffer:
+            out = self._recording.activation("linear of linear", matrix.num_outputs, x.only_outputs)
         self._record_product(Kind.LINEAR, x, matrix, out)
         return out
 
@@ -88,15 +96,29 @@ class CpuBackend:
         self._record_product(Kind.GATED_LINEAR, x, matrix, out, gate)
         return out
 
-    def mix_experts(self, x: Activation, experts: Experts[PackedMatrix]) -> Activation:
+    def linear_by_head(self, x: Activation, matrices: PackedMatrix) -> Activation:
+        num_heads = len(matrices.panels)
+        out = self._recording.activation("by head", num_heads * matrices.num_outputs)
+        heads_in, heads_out = x.buffer.view(-1, matrices.num_inputs), out.buffer.view(-1, matrices.num_outputs)
+        layer = KvLayer(AttentionShape(num_heads))
+        self._recording.add(pack_op(Kind.BY_HEAD, heads_in, heads_out, matrix=matrices, layer=layer))
+        return out
+
+    def multiply(self, x: Activation, gates: Activation, gate: GateSpec | None) -> Activation:
+        kind = Kind.MULTIPLY_SIGMOID if gate is None else Kind.MULTIPLY_GATED
+        self._recording.add(pack_op(kind, gates.buffer, x.buffer, gate=gate or SILU))
+        return x
+
+    def mix_experts(self, x: Activation, experts: Experts[PackedMatrix], router_x: Activation) -> Activation:
         recording = self._recording
         spec = experts.spec
         logits = recording.activation("router", spec.num_experts)
         gated = recording.activation("gated experts", spec.mlp.width, rows_per_token=spec.num_chosen)
         results = recording.activation("experts", experts.down.num_outputs, rows_per_token=spec.num_chosen)
         mixed = recording.activation("mixed", experts.down.num_outputs, x.only_outputs)
-        self._record_product(Kind.LINEAR, x, experts.router, logits)
-        recording.add(pack_op(Kind.ROUTE, out=logits.buffer, bias=experts.choice_bias, router=spec))
+        self._record_product(Kind.LINEAR, router_x, experts.router, logits)
+        bias, scales = experts.choice_bias, experts.scales
+        recording.add(pack_op(Kind.ROUTE, out=logits.buffer, bias=bias, router=spec, expert_scales=scales))
         self._record_product(Kind.GATED_EXPERTS, x, experts.gate_up, gated, spec.mlp.gate)
         self._record_product(Kind.EXPERTS, gated, experts.down, results)
         recording.add(pack_op(Kind.MIX, results.buffer, mixed.buffer, router=spec))
@@ -108,8 +130,10 @@ class CpuBackend:
         return x
 
     def add(self, residual: Activation, x: Activation, scale: float = 1.0) -> Activation:
+        if residual.norm is not None:
+            self._recording.add(pack_op(Kind.NORM, out=residual.buffer, norm=residual.norm))
         self._recording.add(pack_op(Kind.ADD, x.buffer, residual.buffer, norm=x.norm, scale=scale))
-        return residual
+        return replace(residual, norm=None)
 
     def add_linear(self, residual: Activation, x: Activation, matrix: PackedMatrix) -> Activation:
         if self._group is None or self._group.rank == 0:
@@ -121,19 +145,34 @@ class CpuBackend:
     def rotate_and_append(
         self, step: None, layer: int, spec: AttentionSpec, qkv: Activation, norms: QkNorms | None
     ) -> Activation:
-        recording = self._recording
-        kv_layer = self._kv_layer(layer, spec)
-        if spec.rope not in recording.ropes:
-            recording.ropes.add(spec.rope)
-            recording.add(pack_op(Kind.ANGLES, layer=kv_layer))
+        self._record_angles(spec)
         query_norm, key_norm = norms or (None, None)
-        recording.add(pack_op(Kind.APPEND, out=qkv.buffer, norm=query_norm, key_norm=key_norm, layer=kv_layer))
+        kv_layer = self._kv_layer(layer, spec)
+        self._recording.add(pack_op(Kind.APPEND, out=qkv.buffer, norm=query_norm, key_norm=key_norm, layer=kv_layer))
         return qkv  # rotated in place: each row starts with its queries
+
+    def rotate(self, step: None, spec: AttentionSpec, queries: Activation, norm: Norm | None) -> Activation:
+        self._record_angles(spec)
+        self._recording.add(pack_op(Kind.ROTATE, out=queries.buffer, norm=norm, layer=KvLayer(self._shape(spec))))
+        return queries
+
+    def append_latent(self, step: None, layer: int, spec: AttentionSpec, latents: Activation, norm: Norm) -> None:
+        self._record_angles(spec)
+        kv_layer = self._kv_layer(layer, spec)
+        self._recording.add(pack_op(Kind.APPEND_LATENT, out=latents.buffer, norm=norm, layer=kv_layer))
+
+    def recur(self, step: None, layer: int, recurrence: Recurrence, projections: Activation) -> Activation:
+        spec = recurrence.spec
+        out = self._recording.activation("attended", spec.num_value_heads * spec.value_dim)
+        head_size = self._layout.head_state_bytes // torch.float32.itemsize
+        state = StateLayer(recurrence, self._layout.first_head_state(layer), head_size)
+        self._recording.add(pack_op(Kind.RECUR, projections.buffer, out.buffer, norm=recurrence.norm, state=state))
+        return out
 
     def attend(
         self, step: None, layer: int, spec: AttentionSpec, queries: Activation, sink_logits: Tensor | None
     ) -> Activation:
-        out = self._recording.activation("attended", spec.num_heads * spec.head_dim)
+        out = self._recording.activation("attended", spec.num_heads * spec.value_dim)
         kv_layer = self._kv_layer(layer, spec)
         self._recording.add(pack_op(Kind.ATTEND, queries.buffer, out.buffer, layer=kv_layer, bias=sink_logits))
         return out
@@ -179,39 +218,44 @@ class CpuBackend:
 
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
         layout = self._layout
-        if not 0 <= layer < layout.num_layers:
+        if not 0 <= layer < len(layout.layers):
             raise IndexError(f"there is no layer {layer}")
         if self._codec is not None:
             return decode_strips(self._codec, layer, self._pool[layout.blocks_of(layer, blocks)], self._num_lanes)
         # The op reads a token's KV by its position, so the batch is one row with a token for every slot.
-        num_slots = len(blocks) // layout.num_groups * layout.block_size
+        num_slots = len(layout.blocks_of(layer, blocks)) * layout.block_size
         row = Row(SequenceId(-1), 0, (0,) * num_slots, tuple(map(BlockId, blocks)))
-        self._prepare(Batch.of([row], layout.block_size, layout.num_groups))
-        kv = torch.empty(num_slots, 2, layout.num_kv_heads, layout.head_dim)
-        kv_layer = self._kv_layer(layer, layout.shard.layer_specs[layer].attention)
+        self._prepare(Batch.of([row], layout.block_size, layout.num_groups, layout.num_state_blocks))
+        spec = layout.layers[layer]
+        kv = torch.empty(num_slots, 2, spec.num_kv_heads, spec.head_dim)
+        kv_layer = self._kv_layer(layer, spec)
         _native.run(self._engine, pack_op(Kind.LOOKUP, out=kv.flatten(1), layer=kv_layer), num_slots)
         return kv[:, 0].bfloat16(), kv[:, 1].bfloat16()
 
     def _add_rope(self, rope: RopeSpec) -> int:
         return _native.add_rope(self._engine, np.array(rope.frequencies, np.float32).data, rope.scale)
 
-    def _kv_layer(self, layer: int, spec: AttentionSpec) -> KvLayer:
+    def _shape(self, spec: AttentionSpec, group: int = 0) -> AttentionShape:
         max_positions = self._layout.shard.model.max_positions
-        place = self._layout.places[layer]
-        shape = AttentionShape(
+        return AttentionShape(
             num_heads=spec.num_heads,
             num_kv_heads=spec.num_kv_heads,
             head_dim=spec.head_dim,
             rope=self._rope_ids[spec.rope],
             window=min(spec.window or max_positions, max_positions),  # a setting may be too large for an int32
             sink_tokens=min(spec.sink_tokens, max_positions),
-            group=place.group,
+            group=group,
+            latent_width=spec.latent.width if spec.latent else 0,
+            value_norm=spec.value_norm,
             score_divisor=spec.score_divisor,
         )
+
+    def _kv_layer(self, layer: int, spec: AttentionSpec) -> KvLayer:
+        place = self._layout.places[layer]
         # The pool gives the size, not the layout: calibration attaches an unquantized pool for a quantized layout.
-        layer_bytes = self._pool.shape[1] // self._layout.block_depth
+        offset_bytes = self._pool.shape[1] * place.offset // self._layout.block_width
         statistics = self._codec.statistics[layer] if self._codec else None
-        return KvLayer(shape, place.depth * layer_bytes, statistics)
+        return KvLayer(self._shape(spec, place.group), offset_bytes, statistics)
 
     def _prepare(self, batch: Batch) -> None:
         _native.prepare(
@@ -221,6 +265,8 @@ class CpuBackend:
             batch.row_starts.data,
             batch.tables.data,
             batch.outputs.data,
+            batch.states.tobytes(),
+            b"" if batch.adapters is None else batch.adapters.data,
             len(batch.tables),
         )
 
@@ -229,4 +275,25 @@ class CpuBackend:
     ) -> None:
         assert x.buffer.shape[1] == matrix.num_inputs
         assert out.buffer.shape[1] == matrix.num_outputs
-        self._recording.add(pack_op(kind, x.buffer, out.buffer, matrix=matrix, norm=x.norm, gate=gate))
+        addend = self._record_low_rank(x, self._low_ranks[matrix]) if matrix in self._low_ranks else None
+        self._recording.add(pack_op(kind, x.buffer, out.buffer, matrix=matrix, norm=x.norm, gate=gate, addend=addend))
+
+    def _record_low_rank(self, x: Activation, low_rank: PackedLowRank) -> Tensor:
+        """The result is written only in the rows of tokens that have an adapter."""
+        narrow = self._recording.activation("low rank", low_rank.a.num_outputs).buffer
+        addend = self._recording.activation("addend", low_rank.b.num_outputs).buffer
+        self._recording.add(pack_op(Kind.BY_ADAPTER, x.buffer, narrow, matrix=low_rank.a, norm=x.norm))
+        self._recording.add(pack_op(Kind.BY_ADAPTER, narrow, addend, matrix=low_rank.b))
+        return addend
+
+    def _record_embedding(self, name: str, embedding: Embedding[PackedMatrix]) -> Activation:
+        table = embedding.table
+        out = self._recording.activation(name, table.num_inputs)
+        op = pack_op(Kind.EMBED, out=out.buffer, matrix=table, vocab_size=table.num_outputs, scale=embedding.scale)
+        self._recording.add(op)
+        return out
+
+    def _record_angles(self, spec: AttentionSpec) -> None:
+        if spec.rope not in self._recording.ropes:
+            self._recording.ropes.add(spec.rope)
+            self._recording.add(pack_op(Kind.ANGLES, layer=KvLayer(self._shape(spec))))

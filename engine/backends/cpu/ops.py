@@ -10,10 +10,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...model.spec import SILU, ExpertsSpec, GateSpec
-from ..base import Norm
+from ..base import Norm, Recurrence
 from .packing import PackedMatrix
 
-_OP = struct.Struct("7Pq4i2f7if4f6if0P")
+_OP = struct.Struct("9Pq4i2f9if4f6if0P3P7i0P")
 
 
 class Kind(IntEnum):
@@ -34,6 +34,14 @@ class Kind(IntEnum):
     GATED_EXPERTS = 12
     EXPERTS = 13
     MIX = 14
+    BY_HEAD = 15
+    BY_ADAPTER = 16
+    NORM = 17
+    MULTIPLY_GATED = 18
+    MULTIPLY_SIGMOID = 19
+    ROTATE = 20
+    APPEND_LATENT = 21
+    RECUR = 22
 
 
 class AttentionShape(NamedTuple):
@@ -46,6 +54,8 @@ class AttentionShape(NamedTuple):
     window: int = 0
     sink_tokens: int = 0
     group: int = 0
+    latent_width: int = 0
+    value_norm: bool = False
     score_divisor: float = 0.0
 
 
@@ -55,6 +65,14 @@ class KvLayer(NamedTuple):
     shape: AttentionShape
     offset: int = 0  # where the layer starts in a block, in bytes
     statistics: Tensor | None = None  # its part of `Codec.statistics`, if KV is quantized
+
+
+class StateLayer(NamedTuple):
+    """What an op that updates a recurrent state knows of its layer."""
+
+    recurrence: Recurrence
+    first_head: int  # among a sequence's states
+    head_size: int  # in floats
 
 
 _NO_LAYER = KvLayer(AttentionShape())
@@ -74,6 +92,9 @@ def pack_op(
     bias: Tensor | None = None,
     gate: GateSpec = SILU,
     router: ExpertsSpec | None = None,
+    expert_scales: Tensor | None = None,
+    addend: Tensor | None = None,
+    state: StateLayer | None = None,
 ) -> bytes:
     """`Op` of engine.h, field by field. A key norm takes the eps of `norm`, which is then the queries'."""
     return _OP.pack(
@@ -84,6 +105,8 @@ def pack_op(
         _address(norm.weight) if norm else 0,
         _address(key_norm.weight) if key_norm else 0,
         _address(layer.statistics),
+        _address(expert_scales),
+        _address(addend),
         layer.offset,
         kind,
         0 if x is None else x.shape[1],
@@ -97,6 +120,7 @@ def pack_op(
         gate.limit,
         gate.up_offset,
         *_router_fields(router),
+        *_delta_net_fields(state),
     )
 
 
@@ -106,6 +130,17 @@ def _router_fields(spec: ExpertsSpec | None) -> tuple[float, ...]:
         return (0,) * 7
     counts = (spec.num_experts, spec.num_chosen, spec.num_groups, spec.num_chosen_groups)
     return (*counts, spec.sigmoid, spec.normalizes, spec.scale)
+
+
+def _delta_net_fields(layer: StateLayer | None) -> tuple[int, ...]:
+    """`DeltaNet` of engine.h."""
+    if layer is None:
+        return (0,) * 10
+    recurrence = layer.recurrence
+    spec = recurrence.spec
+    addresses = map(_address, (recurrence.conv, recurrence.log_rates, recurrence.decay_biases))
+    sizes = (spec.num_key_heads, spec.num_value_heads, spec.key_dim, spec.value_dim, spec.conv_width)
+    return (*addresses, *sizes, layer.first_head, layer.head_size)
 
 
 def _address(tensor: Tensor | None) -> int:

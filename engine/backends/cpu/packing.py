@@ -1,23 +1,29 @@
 """Lays weights out as the native matrix product reads them, which native/linear.h describes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base import Weight
+from ..base import LowRank, Weight
 from .weight_memory import WeightMemory
 
 _CHUNK = 32  # kChunk of linear.h: a matrix's inputs are padded to a multiple of it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackedMatrix:
     panels: Tensor
     bias: Tensor | None  # float32, in the order of the panels' columns
     num_inputs: int
     num_outputs: int
+
+
+@dataclass(frozen=True)
+class PackedLowRank:
+    a: PackedMatrix
+    b: PackedMatrix  # its outputs are the columns of the adapted matrix's panels, padding included
 
 
 class Packer:
@@ -37,6 +43,12 @@ class Packer:
         if weight.bias is not None:
             bias = self._by_panel(weight.bias.float()[..., None], gated)
         return PackedMatrix(panels, bias, num_inputs, num_outputs=num_rows // 2 if gated else num_rows)
+
+    def pack_low_rank(self, low_rank: LowRank) -> PackedLowRank:
+        a = self.pack(low_rank.a, gated=False)
+        b = self.pack(low_rank.b, low_rank.gated)
+        _, num_panels, _, num_columns = b.panels.shape
+        return PackedLowRank(a, replace(b, num_outputs=num_panels * num_columns))
 
     def _by_panel(self, rows: Tensor, gated: bool) -> Tensor:
         """[..., outputs, n] as [..., panels, 2 * lanes, n]. A gated panel has gates first, then the matching ups."""

@@ -13,7 +13,7 @@ from types import ModuleType
 from torch import Tensor
 
 from ...errors import StartError
-from ...kv.layout import KvLayout
+from ...kv.layout import DTYPE_BYTES, KvLayout
 from ...model.spec import AttentionSpec
 from . import device
 from .inputs import Rows
@@ -21,7 +21,7 @@ from .inputs import Rows
 Attend = Callable[[Tensor, Tensor, Tensor, Rows, AttentionSpec], Tensor]  # queries, keys and values come first
 
 _FLASH_BLOCK_SIZE = 256
-_MAX_TRITON_HEAD_DIM = 256
+_MAX_TRITON_VALUE_BYTES = 1024  # of one head: wider tiles would not fit shared memory
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,12 @@ def choose(wanted: str, layout: KvLayout, block_size: int | None) -> tuple[Atten
 
 
 def _triton(layout: KvLayout) -> AttentionKernels:
-    head_dim = layout.head_dim
+    value_dim = max(layer.value_dim for layer in layout.layers)
+    max_dim = _MAX_TRITON_VALUE_BYTES // DTYPE_BYTES[layout.dtype]
+    if layout.quantized:
+        max_dim = _MAX_TRITON_VALUE_BYTES // DTYPE_BYTES["float32"]
     _require(device.is_ampere_or_newer(), "it needs a GPU of compute capability 8.0 or more")
-    _require(
-        head_dim <= _MAX_TRITON_HEAD_DIM,
-        f"its attention takes a head_dim of at most {_MAX_TRITON_HEAD_DIM}, not {head_dim}",
-    )
+    _require(value_dim <= max_dim, f"its attention takes a head_dim of at most {max_dim}, not {value_dim}")
     runtime = _import("triton", extra="cuda").runtime
     try:
         runtime.driver.active.get_current_target()  # builds Triton's launcher
@@ -165,8 +165,9 @@ def _require_flash_can_read(layout: KvLayout, max_head_dim: int) -> None:
     _require(
         not layout.shard.model.sink_tokens, "it cannot keep kv.sink_tokens visible beside a window; only triton can"
     )
-    has_sink_logits = any(layer.attention.sink_logits for layer in layout.shard.layer_specs)
+    has_sink_logits = any(layer.sink_logits for layer in layout.layers)
     _require(not has_sink_logits, "it is not given this model's sink logits; only triton is")
+    _require(layout.is_uniform, "it is not given latents, shared KV or unequal layers; only triton is")
     _require(layout.dtype != "float32", "it needs dtype bfloat16 or float16")
     _require(
         head_dim % 8 == 0 and head_dim <= max_head_dim,

@@ -1,11 +1,10 @@
 """The decoder's operations on a GPU: cuBLAS for the products, Triton between them, and the chosen attention.
 
 Nothing here waits for the device or reads a tensor's values, so a step can be captured in a graph, or queued while the
-one before it runs. Results depend, within rounding, on how tokens are batched.
-A block is [layer, key or value, slot, KV head, dim], or as `Codec.views` says.
+one before it runs. Results depend, within rounding, on how tokens are batched. ../views.py has the layout of blocks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,13 +15,13 @@ from torch.nn import functional
 from ...kv.layout import KvLayout
 from ...model.spec import AttentionSpec, GateSpec, RopeSpec
 from ...placement import RankGroup
-from ..base import Experts, Norm, QkNorms, Weight
+from ..base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weight
 from ..batch import Batch
 from ..codec import Codec
-from ..reference import unquantized_view
 from ..rotary import Rotary
 from ..routing import route
-from . import device, grouped, kernels, paged, quantized
+from ..views import kv_view, states_view
+from . import delta_net, device, grouped, kernels, paged, quantized
 from .attention import AttentionKernels
 from .graphs import Graphs
 from .inputs import Inputs, count_singles, stage
@@ -45,10 +44,12 @@ class CudaBackend:
         self._group = group
         self._rotaries = {rope: Rotary(rope, device.DEVICE) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
-        self._kv = torch.empty(0)  # the pool as numbers, or as packed codes
-        self._layer_views: list[tuple[Tensor, Tensor]] = []  # each layer's keys and values in `_kv`
+        self._kv: list[Tensor] = []  # each layer's, as numbers or as packed codes
         self._codings: list[quantized.Coding] = []  # for each layer, if KV is quantized
+        self._low_ranks: dict[Weight, LowRank] = {}
+        self._by_adapter: grouped.Groups | None = None  # the tokens that the step under way still has
         self._graphs: Graphs | None = None
+        self._capture: Callable[[], Graphs] | None = None
 
     def vector(self, weight: Tensor) -> Tensor:
         return weight.to(device.DEVICE)
@@ -60,20 +61,32 @@ class CudaBackend:
         self._pool = pool
         self._codings = []  # this frees the last pool's rope tables before new ones are made
         if codec is None:
-            self._kv = unquantized_view(pool, self._layout)
+            self._kv = [kv_view(pool, self._layout, layer) for layer in range(len(self._layout.layers))]
         else:
-            self._kv, scales = codec.views(pool)
+            codes, scales = codec.views(pool)
+            self._kv = [codes[:, place.depth] for place in self._layout.places]
             self._codings = self._make_codings(codec, scales)
-        self._layer_views = [(self._kv[:, depth, 0], self._kv[:, depth, 1]) for _, depth in self._layout.places]
-        self._graphs = None  # they hold the address of the last pool
+        self._graphs = self._capture = None  # graphs hold the address of the last pool
+
+    def adapt(self, low_ranks: Mapping[Weight, LowRank]) -> None:
+        """It captures any graphs again, so a group's ranks must all call at once."""
+        self._graphs = None
+        self._low_ranks = {matrix: low_rank.to(device.DEVICE) for matrix, low_rank in low_ranks.items()}
+        if self._capture is not None:
+            self._graphs = self._capture()
 
     def capture(self, forward: Callable[[_Step], Tensor], max_batch: int, max_length: int) -> None:
         """From now on, replay graphs for steps that only decode. A group's ranks must all call at once."""
-        self._graphs = Graphs(lambda inputs: forward(self._prepare(inputs)), self._layout, max_batch, max_length)
+        self._capture = partial(
+            Graphs, lambda inputs: forward(self._prepare(inputs)), self._layout, max_batch, max_length
+        )
+        self._graphs = self._capture()
 
-    def embed(self, step: _Step, table: Weight, scale: float) -> Tensor:
-        embedded = functional.embedding(step.inputs.token_ids, table.data)
-        return embedded if scale == 1 else embedded.mul_(scale)
+    def embed(self, step: _Step, embedding: Embedding[Weight]) -> Tensor:
+        embedded = functional.embedding(step.inputs.token_ids, embedding.table.data)
+        return embedded if embedding.scale == 1 else embedded.mul_(embedding.scale)
+
+    embed_aside = embed
 
     def resume(self, residuals: Tensor) -> Tensor:
         return residuals
@@ -82,13 +95,26 @@ class CudaBackend:
         return kernels.rms_norm(x, norm.weight, norm.eps)
 
     def linear(self, x: Tensor, matrix: Weight) -> Tensor:
-        return functional.linear(x, matrix.data, matrix.bias)
+        result = functional.linear(x, matrix.data, matrix.bias)
+        if low_rank := self._low_ranks.get(matrix):
+            assert self._by_adapter is not None
+            result += grouped.linear(grouped.linear(x, low_rank.a, self._by_adapter), low_rank.b, self._by_adapter)
+        return result
 
     def gated_linear(self, x: Tensor, matrix: Weight, gate: GateSpec) -> Tensor:
         return kernels.gate(self.linear(x, matrix), gate)
 
-    def mix_experts(self, x: Tensor, experts: Experts[Weight]) -> Tensor:
-        choices = route(x, experts)
+    def linear_by_head(self, x: Tensor, matrices: Weight) -> Tensor:
+        heads = x.view(len(x), len(matrices.data), -1).transpose(0, 1)
+        return torch.bmm(heads, matrices.data.mT).transpose(0, 1).contiguous().flatten(1)
+
+    def multiply(self, x: Tensor, gates: Tensor, gate: GateSpec | None) -> Tensor:
+        if gate is None:
+            return x.mul_(gates.sigmoid())
+        return kernels.gate(torch.cat([gates.expand_as(x), x], dim=1), gate)
+
+    def mix_experts(self, x: Tensor, experts: Experts[Weight], router_x: Tensor) -> Tensor:
+        choices = route(router_x, experts)
         groups = grouped.group(choices.experts, experts.spec.num_experts)
         gated = kernels.gate(grouped.linear(x, experts.gate_up, groups), experts.spec.mlp.gate)
         results = grouped.linear(gated, experts.down, groups).view(*choices.weights.shape, -1)
@@ -103,26 +129,38 @@ class CudaBackend:
         return residual.add_(x, alpha=scale)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Weight) -> Tensor:
-        if self._group is None and matrix.bias is None:
+        if self._group is None and matrix.bias is None and matrix not in self._low_ranks:
             return residual.addmm_(x, matrix.data.T)
         return self.add(residual, self.sum_over_ranks(self.linear(x, matrix)))
 
     def rotate_and_append(
         self, step: _Step, layer: int, spec: AttentionSpec, qkv: Tensor, norms: QkNorms | None
     ) -> Tensor:
-        group, depth = self._layout.places[layer]
-        blocks = step.inputs.groups[group].blocks
+        blocks = step.inputs.groups[self._layout.places[layer].group].blocks
         positions = step.inputs.positions
         rotation = step.rotations[spec.rope]
         if not self._codings:
-            keys, values = self._layer_views[layer]
-            return kernels.rotate_and_append(qkv, norms, rotation, keys, values, blocks, positions)
+            keys, values = self._kv[layer].unbind(1)
+            return kernels.rotate_and_append(qkv, norms, rotation, keys, values, blocks, positions, spec.value_norm)
         # Each token goes first to an unquantized block of its own, of one slot.
         kv = qkv.new_empty(len(qkv), 2, spec.num_kv_heads, spec.head_dim)
+        keys, values = kv[:, :1], kv[:, 1:]
         own_blocks = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
-        queries = kernels.rotate_and_append(qkv, norms, rotation, kv[:, :1], kv[:, 1:], own_blocks, positions)
-        quantized.append(kv, rotation, self._kv[:, depth], self._codings[layer], blocks, positions)
+        queries = kernels.rotate_and_append(qkv, norms, rotation, keys, values, own_blocks, positions, spec.value_norm)
+        quantized.append(kv, rotation, self._kv[layer], self._codings[layer], blocks, positions)
         return queries
+
+    def rotate(self, step: _Step, spec: AttentionSpec, queries: Tensor, norm: Norm | None) -> Tensor:
+        return kernels.rotate(queries.view(len(queries), -1, spec.head_dim), norm, step.rotations[spec.rope])
+
+    def append_latent(self, step: _Step, layer: int, spec: AttentionSpec, latents: Tensor, norm: Norm) -> None:
+        blocks = step.inputs.groups[self._layout.places[layer].group].blocks
+        keys = self._kv[layer][:, 0]
+        kernels.append_latent(latents, norm, step.rotations[spec.rope], keys, blocks, step.inputs.positions)
+
+    def recur(self, step: _Step, layer: int, recurrence: Recurrence, projections: Tensor) -> Tensor:
+        states = states_view(self._pool, self._layout)
+        return delta_net.recur(projections, recurrence, states, self._layout.first_head_state(layer), step.inputs)
 
     def attend(
         self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor, sink_logits: Tensor | None
@@ -132,7 +170,7 @@ class CudaBackend:
         if self._codings or sink_logits is not None:
             coding = self._codings[layer] if self._codings else None
             attend_singles = attend_chunks = partial(paged.attend, coding=coding, sink_logits=sink_logits)
-        keys, values = self._layer_views[layer]
+        keys, values = self._kv[layer][:, 0], self._kv[layer][:, -1]
         inputs = step.inputs.groups[self._layout.places[layer].group]
         attended = []
         for attend, rows in ((attend_singles, inputs.singles), (attend_chunks, inputs.chunks)):
@@ -144,6 +182,7 @@ class CudaBackend:
         outputs = step.inputs.outputs
         if len(outputs) == len(x):
             return residual, x
+        self._group_by_adapter(step.inputs.adapters[outputs])
         return residual[outputs], x[outputs]
 
     def snapshot(self, x: Tensor) -> Tensor:
@@ -166,28 +205,35 @@ class CudaBackend:
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
         if self._codings:
             return self._codings[layer].codec.lookup(layer, self._pool, blocks)
-        keys, values = self._layer_views[layer]
-        own_blocks = self._layout.blocks_of(layer, blocks)
-        return keys[own_blocks].flatten(0, 1), values[own_blocks].flatten(0, 1)
+        kv = self._kv[layer][self._layout.blocks_of(layer, blocks)]
+        return kv[:, 0].flatten(0, 1), kv[:, -1].flatten(0, 1)
 
     def _make_codings(self, codec: Codec, scales: Tensor) -> list[quantized.Coding]:
-        shard = self._layout.shard
-        positions = torch.arange(shard.model.max_positions, device=device.DEVICE)
+        layout = self._layout
+        positions = torch.arange(layout.shard.model.max_positions, device=device.DEVICE)
         rope_tables = {rope: rotary.table(positions).to(self.weight_dtype) for rope, rotary in self._rotaries.items()}
         return [
-            quantized.Coding(codec, scales[:, place.depth], statistics, rope_tables[spec.attention.rope])
-            for spec, place, statistics in zip(shard.layer_specs, self._layout.places, codec.statistics, strict=True)
+            quantized.Coding(codec, scales[:, place.depth], statistics, rope_tables[spec.rope])
+            for spec, place, statistics in zip(layout.layers, layout.places, codec.statistics, strict=True)
         ]
 
     def _prepare(self, inputs: Inputs) -> _Step:
+        self._group_by_adapter(inputs.adapters)
         return _Step(inputs, {rope: rotary.table(inputs.positions) for rope, rotary in self._rotaries.items()})
+
+    def _group_by_adapter(self, adapters: Tensor) -> None:
+        if self._low_ranks:
+            num_adapters = len(next(iter(self._low_ranks.values())).a.data)
+            self._by_adapter = grouped.group(adapters.long(), num_adapters)
 
     def _clear_past_ends(self, batch: Batch) -> None:
         """Zero the unused values of each chunk's last block. That block is being written, so nobody shares it."""
         # In the layers of earlier stages, those slots are in use.
         layers = slice(None) if batch.layers is None else slice(batch.layers.start, batch.layers.stop)
         (tables,) = batch.tables  # the attention that needs this takes no model with several groups
+        layout = self._layout
+        kv = self._pool.view(self.weight_dtype).view(len(self._pool), layout.block_depth, 2, layout.block_size, -1)
         for row in range(count_singles(batch), len(tables)):
             last_position = int(batch.positions[batch.row_starts[row + 1] - 1])
-            index, slot = divmod(last_position, self._layout.block_size)
-            self._kv[int(tables[row, index]), layers, 1, slot + 1 :].zero_()
+            index, slot = divmod(last_position, layout.block_size)
+            kv[int(tables[row, index]), layers, 1, slot + 1 :].zero_()

@@ -2,7 +2,8 @@
 
 A graph has a fixed number of rows and a fixed width of block table, and reads its inputs from a buffer of its own.
 A batch takes the smallest graph that holds it. A padding row is token 0 at position 0: it reads one slot of block 0,
-writes no KV, and no operation mixes rows, so even a NaN that it finds stays in a result that is thrown away.
+writes no KV or state, and no operation mixes rows, so even a NaN that it finds stays in a result that is
+thrown away.
 
 Widths come in several sizes because attention splits the keys among programs by the table's width.
 """
@@ -37,7 +38,7 @@ class Graphs:
         self._row_counts = sorted({min(count, max_batch) for count in _NUM_ROWS})
         self._widths = sorted({-(-min(length, max_length) // block_size) for length in _LENGTHS})
         largest_first = [_Shape(count, width) for count in self._row_counts[::-1] for width in self._widths[::-1]]
-        empty = _empty_batch(layout.num_groups)
+        empty = _empty_batch(layout)
         self._inputs = {shape: self._stage(empty, shape, into=None) for shape in largest_first}
         captured = device.capture(partial(forward, inputs) for inputs in self._inputs.values())
         self._captured = dict(zip(largest_first, captured, strict=True))
@@ -59,13 +60,16 @@ class Graphs:
     def _stage(self, batch: Batch, shape: _Shape, into: Tensor | None) -> Inputs:
         """Pad a batch to a graph's shape, and queue its upload."""
         _, num_rows, width = batch.tables.shape
-        token_ids, positions = np.zeros((2, shape.num_rows), np.int32)
+        token_ids, positions, adapters = np.zeros((3, shape.num_rows), np.int32)
         token_ids[:num_rows] = batch.token_ids
         positions[:num_rows] = batch.positions
+        adapters[:num_rows] = batch.token_adapters
         tables = np.zeros((len(batch.tables), *shape), np.int32)
         tables[:, :num_rows, :width] = batch.tables
+        states = np.zeros((shape.num_rows, batch.states.shape[1]), np.int32)
+        states[:num_rows] = batch.states
         row_starts = np.arange(shape.num_rows + 1, dtype=np.int32)
-        padded = Batch(token_ids, positions, row_starts, tables, outputs=row_starts[:-1], carried=batch.carried)
+        padded = Batch(token_ids, positions, row_starts, tables, row_starts[:-1], states, adapters, batch.carried)
         return stage(padded, self._block_size, num_padding=shape.num_rows - num_rows, into=into)
 
 
@@ -73,7 +77,8 @@ def _round_up(size: int, ascending_sizes: list[int]) -> int:
     return ascending_sizes[bisect_left(ascending_sizes, size)]
 
 
-def _empty_batch(num_groups: int) -> Batch:
+def _empty_batch(layout: KvLayout) -> Batch:
     nothing = np.zeros(0, np.int32)
-    tables = nothing.reshape(num_groups, 0, 0)
-    return Batch(nothing, nothing, row_starts=np.zeros(1, np.int32), tables=tables, outputs=nothing)
+    tables = nothing.reshape(layout.num_groups, 0, 0)
+    states = nothing.reshape(0, layout.num_state_blocks)
+    return Batch(nothing, nothing, row_starts=np.zeros(1, np.int32), tables=tables, outputs=nothing, states=states)

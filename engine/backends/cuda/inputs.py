@@ -6,7 +6,8 @@ The rows are attended to in two parts, as they want different tiles:
 """
 
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, islice
 
 import numpy as np
 from torch import Tensor
@@ -45,6 +46,9 @@ class Inputs:
     token_ids: Tensor
     positions: Tensor
     outputs: Tensor
+    row_starts: Tensor
+    states: Tensor  # [rows, blocks]; negative for a row that is to write none
+    adapters: Tensor  # of each token
     groups: list[GroupInputs]
 
 
@@ -61,28 +65,29 @@ def stage(batch: Batch, block_size: int, num_padding: int = 0, into: Tensor | No
     all_blocks = batch.tables[:, row_of_token, batch.positions // block_size]
     all_blocks[:, len(row_of_token) - num_padding :] = _NOWHERE
 
-    # Three arrays for the tokens, three for each part in the order of the fields of `Rows`, and three for each group.
+    states = batch.states.copy()
+    states[len(states) - num_padding :] = _NOWHERE
+
     num_singles = count_singles(batch)
     singles, chunks = slice(num_singles), slice(num_singles, None)  # of the rows, and equally of the tokens
-    arrays = [batch.token_ids, batch.positions, batch.outputs]
+    arrays = [batch.token_ids, batch.positions, batch.outputs, batch.row_starts, states, batch.token_adapters]
     for rows in (singles, chunks):
         arrays += [_sums(counts[rows]), lengths[rows], _sums(lengths[rows])]
     for blocks, tables in zip(all_blocks, batch.tables, strict=True):
         arrays += [blocks, tables[singles], tables[chunks]]
     buffer, views = _upload(arrays, into)
-    of_tokens, of_singles, of_chunks, *of_groups = (views[first : first + 3] for first in range(0, len(views), 3))
-    token_ids, positions, outputs = of_tokens
-    groups = []
-    for token_blocks, single_tables, chunk_tables in of_groups:
-        single_rows = Rows(singles, 1, *[*of_singles, single_tables])
-        chunk_rows = Rows(chunks, int(counts.max()), *[*of_chunks, chunk_tables])
-        groups.append(GroupInputs(token_blocks, single_rows, chunk_rows))
+
+    uploaded = iter(views)
+    token_ids, positions, outputs, row_starts, state_blocks, adapters = islice(uploaded, 6)
+    single_rows = partial(Rows, singles, 1, next(uploaded), next(uploaded), next(uploaded))
+    chunk_rows = partial(Rows, chunks, int(counts.max()), next(uploaded), next(uploaded), next(uploaded))
+    groups = [GroupInputs(next(uploaded), single_rows(next(uploaded)), chunk_rows(next(uploaded))) for _ in all_blocks]
 
     carried = batch.carried
     if carried is not None:
         targets, sources = device.upload(np.array([carried.targets, carried.sources], np.int64))
         token_ids[targets] = carried.sampled[sources].int()
-    return Inputs(buffer, token_ids, positions, outputs, groups)
+    return Inputs(buffer, token_ids, positions, outputs, row_starts, state_blocks, adapters, groups)
 
 
 def _sums(counts: Indices) -> Indices:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...model.spec import GateSpec
-from ..base import QkNorms
+from ..base import Norm, QkNorms
 
 _GATE_TILE = 1024
 
@@ -52,6 +52,7 @@ def rotate_and_append(
     values: Tensor,
     blocks: Tensor,
     positions: Tensor,
+    value_norm: bool = False,
 ) -> Tensor:
     """Store each token's KV in its block, unless that is negative, and return the queries as [tokens, heads, dim].
 
@@ -72,6 +73,7 @@ def rotate_and_append(
         keys.stride(0),
         blocks,
         positions,
+        VALUE_NORM=value_norm,
         BLOCK_SIZE=block_size,
         HEADS=num_heads,
         KV_HEADS=num_kv_heads,
@@ -83,14 +85,61 @@ def rotate_and_append(
     return queries
 
 
+def rotate(heads: Tensor, norm: Norm | None, rotation: Tensor) -> Tensor:
+    """Normalize and rotate the last dims of [tokens, heads, dim]: as many as `rotation` has."""
+    num_tokens, num_heads, head_dim = heads.shape
+    num_dims = rotation.shape[1]
+    out = heads.clone()
+    _rotate_heads[(num_tokens,)](
+        heads,
+        out,
+        norm.weight if norm else None,
+        norm.eps if norm else 0.0,
+        rotation,
+        HEADS=num_heads,
+        STRIDE=head_dim,
+        DIM=num_dims,
+        PADDED_HEADS=triton.next_power_of_2(num_heads),
+        PADDED_HALF=triton.next_power_of_2(num_dims // 2),
+    )
+    return out
+
+
+def append_latent(
+    latents: Tensor, norm: Norm, rotation: Tensor, keys: Tensor, blocks: Tensor, positions: Tensor
+) -> None:
+    """The arguments are like those of `rotate_and_append`."""
+    width, num_dims = len(norm.weight), rotation.shape[1]
+    _append_latent[(len(latents),)](
+        latents,
+        norm.weight,
+        norm.eps,
+        rotation,
+        keys,
+        keys.stride(0),
+        blocks,
+        positions,
+        BLOCK_SIZE=keys.shape[1],
+        WIDTH=width,
+        PADDED=triton.next_power_of_2(width),
+        DIM=num_dims,
+        PADDED_HALF=triton.next_power_of_2(num_dims // 2),
+    )
+
+
 @triton.jit
 def _rms_norm(x, weight, out, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    _normalize(x + start, out + start, weight, eps, WIDTH, PADDED)
+
+
+@triton.jit
+def _normalize(source, target, weight, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
     columns = tl.arange(0, PADDED)
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     real = columns < WIDTH
-    row = tl.load(x + offsets, real, 0.0).to(tl.float32)
+    row = tl.load(source + columns, real, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(row * row, 0) / WIDTH + eps)
-    tl.store(out + offsets, row * scale * tl.load(weight + columns, real, 0.0).to(tl.float32), real)
+    tl.store(target + columns, row * scale * tl.load(weight + columns, real, 0.0).to(tl.float32), real)
 
 
 @triton.jit
@@ -129,6 +178,7 @@ def _rotate_and_append(
     block_stride,
     blocks,
     positions,
+    VALUE_NORM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -140,14 +190,65 @@ def _rotate_and_append(
     token = tl.program_id(0).to(tl.int64)
     qkv += token * (HEADS + 2 * KV_HEADS) * DIM
     rotation += token * DIM
-    _rotate(qkv, queries + token * HEADS * DIM, query_norm, eps, rotation, HEADS, DIM, PADDED_HEADS, PADDED_HALF)
+    _rotate(qkv, queries + token * HEADS * DIM, query_norm, eps, rotation, HEADS, DIM, DIM, PADDED_HEADS, PADDED_HALF)
     block = tl.load(blocks + token).to(tl.int64)
     if block >= 0:
         slot = block * block_stride + tl.load(positions + token) % BLOCK_SIZE * (KV_HEADS * DIM)
-        _rotate(qkv + HEADS * DIM, keys + slot, key_norm, eps, rotation, KV_HEADS, DIM, PADDED_KV_HEADS, PADDED_HALF)
-        columns = tl.arange(0, PADDED_KV_HEADS * 2 * PADDED_HALF)
-        real = columns < KV_HEADS * DIM
-        tl.store(values + slot + columns, tl.load(qkv + (HEADS + KV_HEADS) * DIM + columns, real), real)
+        new_keys = qkv + HEADS * DIM
+        _rotate(new_keys, keys + slot, key_norm, eps, rotation, KV_HEADS, DIM, DIM, PADDED_KV_HEADS, PADDED_HALF)
+        heads = tl.arange(0, PADDED_KV_HEADS)[:, None]
+        dims = tl.arange(0, 2 * PADDED_HALF)[None, :]
+        real = (heads < KV_HEADS) & (dims < DIM)
+        value = tl.load(new_keys + (KV_HEADS + heads) * DIM + dims, real, 0.0)
+        if VALUE_NORM:
+            wide = value.to(tl.float32)
+            value = (wide * tl.rsqrt(tl.sum(wide * wide, 1)[:, None] / DIM + eps)).to(value.dtype)
+        tl.store(values + slot + heads * DIM + dims, value, real)
+
+
+@triton.jit
+def _rotate_heads(
+    heads,
+    out,
+    norm,
+    eps,
+    rotation,
+    HEADS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    first = token * HEADS * STRIDE + STRIDE - DIM
+    _rotate(
+        heads + first, out + first, norm, eps, rotation + token * DIM, HEADS, STRIDE, DIM, PADDED_HEADS, PADDED_HALF
+    )
+
+
+@triton.jit
+def _append_latent(
+    latents,
+    norm,
+    eps,
+    rotation,
+    keys,
+    block_stride,
+    blocks,
+    positions,
+    BLOCK_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    block = tl.load(blocks + token).to(tl.int64)
+    if block >= 0:
+        latent = latents + token * (WIDTH + DIM)
+        key = keys + block * block_stride + tl.load(positions + token) % BLOCK_SIZE * (WIDTH + DIM)
+        _normalize(latent, key, norm, eps, WIDTH, PADDED)
+        _rotate(latent + WIDTH, key + WIDTH, None, eps, rotation + token * DIM, 1, DIM, DIM, 1, PADDED_HALF)
 
 
 @triton.jit
@@ -158,6 +259,7 @@ def _rotate(
     eps,
     rotation,
     HEADS: tl.constexpr,
+    STRIDE: tl.constexpr,  # from head to head
     DIM: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_HALF: tl.constexpr,
@@ -166,7 +268,7 @@ def _rotate(
     heads = tl.arange(0, PADDED_HEADS)[:, None]
     pairs = tl.arange(0, PADDED_HALF)[None, :]
     is_pair = pairs < DIM // 2
-    offsets = heads * DIM + pairs
+    offsets = heads * STRIDE + pairs
     real = (heads < HEADS) & is_pair
     low = tl.load(source + offsets, real, 0.0).to(tl.float32)
     high = tl.load(source + offsets + DIM // 2, real, 0.0).to(tl.float32)

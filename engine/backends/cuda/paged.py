@@ -36,7 +36,9 @@ def attend(
     coding: Coding | None = None,
     sink_logits: Tensor | None = None,
 ) -> Tensor:
-    num_tokens, num_heads, head_dim = queries.shape
+    num_tokens, num_heads, _ = queries.shape
+    head_dim = spec.value_dim
+    tail_dim = spec.head_dim - head_dim  # what a key has after a latent
     _, block_size, num_kv_heads, _ = keys.shape
     num_rows, table_width = rows.tables.shape
     group = num_heads // num_kv_heads
@@ -45,7 +47,7 @@ def attend(
 
     # The tiles fit the 99 KiB of shared memory that the smallest GPUs since Ampere have.
     key_tile = min(64, 8192 // padded_dim) if queries.itemsize == 2 else 16  # float32 has no tensor cores to feed
-    if rows.most_tokens == 1:
+    if rows.most_tokens == 1 or padded_dim > 256:
         pair_tile = 16
     elif coding:  # a pair then has two queries
         pair_tile = key_tile
@@ -58,7 +60,7 @@ def attend(
         triton.cdiv(min(table_width * block_size, window + spec.sink_tokens), _MIN_SPLIT_KEYS),
         _MAX_SPLITS,
     )
-    out = torch.empty_like(queries)
+    out = queries.new_empty(num_tokens, num_heads, head_dim)
     num_parts = num_tokens * num_heads * num_splits if num_splits > 1 else 1
     parts = queries.new_empty(num_parts, head_dim, dtype=torch.float32)
     log_weights = queries.new_empty(num_parts, dtype=torch.float32)
@@ -89,6 +91,8 @@ def attend(
         GROUP=group,
         DIM=head_dim,
         PADDED_DIM=padded_dim,
+        TAIL=tail_dim,
+        PADDED_TAIL=max(16, triton.next_power_of_2(tail_dim)),
         PAIR_TILE=pair_tile,
         KEY_TILE=key_tile,
         num_warps=8 if pair_tile >= 64 else 4,
@@ -132,6 +136,8 @@ def _attend(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    TAIL: tl.constexpr,  # the dims that queries and keys have after the first DIM
+    PADDED_TAIL: tl.constexpr,
     PAIR_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ):
@@ -150,7 +156,11 @@ def _attend(
     heads = ((first_token + pairs // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP  # of all tokens
     is_pair = positions < length
     real = is_pair[:, None] & (dims < DIM)
-    query = tl.load(queries + heads[:, None] * DIM + dims, real, 0.0)
+    query = tl.load(queries + heads[:, None] * (DIM + TAIL) + dims, real, 0.0)
+    if TAIL:
+        tail_dims = tl.arange(0, PADDED_TAIL)[None, :]
+        tails = queries + heads[:, None] * (DIM + TAIL) + DIM + tail_dims
+        query_tail = tl.load(tails, is_pair[:, None] & (tail_dims < TAIL), 0.0)
     if BITS:  # backends/codec.py explains these
         statistics += kv_head * 3 * DIM
         low, high = dims % (DIM // 2), dims % (DIM // 2) + DIM // 2
@@ -197,8 +207,12 @@ def _attend(
             scores += tl.where(seen[None, :] == 0, first_extra, 0.0)
             scores = tl.dot(query, tl.trans(key), scores, input_precision="ieee")
         else:
-            offsets = (blocks * block_stride + vectors * DIM)[:, None] + dims
-            scores = tl.dot(query, tl.trans(tl.load(keys + offsets, written, 0.0)), input_precision="ieee")
+            slots = (blocks * block_stride + vectors * (DIM + TAIL))[:, None]
+            key = tl.load(keys + slots + dims, written, 0.0)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if TAIL:
+                key_tail = tl.load(keys + slots + DIM + tail_dims, is_key[:, None] & (tail_dims < TAIL), 0.0)
+                scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
         distance = positions[:, None] - seen[None, :]
         # A share is whole tiles, so a key past `end` is also past every real pair's position.
         near = distance < window
@@ -211,8 +225,10 @@ def _attend(
         if BITS:
             value_scales = key_scales + BLOCK_SIZE * KV_HEADS
             value = widen(values + slots, value_scales, is_key, BITS, FLOATING, DIM, PADDED_DIM).to(query.dtype)
+        elif TAIL:  # a latent is both
+            value = key
         else:
-            value = tl.load(values + offsets, written, 0.0)
+            value = tl.load(values + slots + dims, written, 0.0)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
         peak = new_peak

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..spec import LayerSpec, MlpSpec, ModelSpec
+from .modules import ATTENTION_PROJECTIONS
 from .settings import read_attention, read_gate, read_model, read_windows
-from .table import ATTENTION_PROJECTIONS
 from .unsupported import UnsupportedError
 
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..spec import ExpertsSpec, GateSpec, LayerSpec, MlpSpec, ModelSpec
+from .modules import ATTENTION_PROJECTIONS, EXPERT_PROJECTIONS
 from .settings import read_attention, read_model, read_windows
-from .table import ATTENTION_PROJECTIONS, EXPERT_PROJECTIONS, Stored, fused
+from .stored import Stored, fused
 
 _STORED = {
     "router": Stored("mlp.router.weight"),

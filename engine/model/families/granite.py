@@ -5,8 +5,9 @@ from typing import Any
 
 from ..spec import ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from .llama import read_biased
+from .modules import ATTENTION_PROJECTIONS
 from .settings import read_attention, read_mlp, read_model
-from .table import ATTENTION_PROJECTIONS, Stored, fused
+from .stored import Stored, fused
 
 
 def read_spec(config: Any) -> ModelSpec:

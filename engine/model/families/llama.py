@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..spec import LayerSpec, ModelSpec
+from .modules import ATTENTION_PROJECTIONS, MLP_PROJECTIONS
 from .settings import read_attention, read_mlp, read_model
-from .table import ATTENTION_PROJECTIONS, MLP_PROJECTIONS
 
 
 def read_spec(config: Any) -> ModelSpec:

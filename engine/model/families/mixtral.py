@@ -5,7 +5,7 @@ from typing import Any
 from ..spec import ExpertsSpec, LayerSpec, ModelSpec
 from ..tensors import EXPERT
 from .settings import read_attention, read_mlp, read_model
-from .table import Stored
+from .stored import Stored
 
 _STORED = {
     "router": Stored("block_sparse_moe.gate.weight"),

@@ -1,4 +1,4 @@
-"""The text model inside one that also reads images. Its settings are nested, and its tensors' names are longer."""
+"""The text model inside one that also reads images or sound. Its settings are nested, and its names longer."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +14,7 @@ _RENAMED = (
     ("language_model.", "model."),
     ("model.language_model.", "model."),
 )
-_IGNORED = r"(model\.)?(vision_tower|multi_modal_projector)\."
+_IGNORED = r"(model\.)?(vision_tower|visual|multi_modal_projector|embed_vision|audio_tower|embed_audio)\."
 
 
 def read_spec(text_type: str, read_text: Callable[[Any], ModelSpec], config: Any) -> ModelSpec:

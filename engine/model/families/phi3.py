@@ -4,7 +4,7 @@ from typing import Any
 
 from ..spec import LayerSpec, ModelSpec
 from .settings import read_attention, read_mlp, read_model
-from .table import fused
+from .stored import fused
 
 
 def read_spec(config: Any) -> ModelSpec:

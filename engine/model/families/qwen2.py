@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..spec import LayerSpec, ModelSpec
+from .modules import QKV_PROJECTIONS
 from .settings import read_attention, read_mlp, read_model, read_windows
-from .table import QKV_PROJECTIONS
 
 
 def read_spec(config: Any) -> ModelSpec:

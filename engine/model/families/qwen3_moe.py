@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..spec import ExpertsSpec, LayerSpec, ModelSpec
+from .modules import ATTENTION_PROJECTIONS
 from .settings import read_attention, read_mlp, read_model
-from .table import ATTENTION_PROJECTIONS
 
 
 def read_spec(config: Any) -> ModelSpec:
@@ -17,11 +17,11 @@ def read_spec(config: Any) -> ModelSpec:
     )
     dense = LayerSpec(attention, read_mlp(config)).with_window(config.sliding_window)
     sparse = LayerSpec(attention, mlp=None, experts=experts).with_window(config.sliding_window)
-    layers = [sparse if _has_experts(config, index) else dense for index in range(config.num_hidden_layers)]
+    layers = [sparse if has_experts(config, index) else dense for index in range(config.num_hidden_layers)]
     return read_model(config, layers, biased=ATTENTION_PROJECTIONS if config.attention_bias else ())
 
 
-def _has_experts(config: Any, index: int) -> bool:
+def has_experts(config: Any, index: int) -> bool:
     if config.num_experts == 0 or index in config.mlp_only_layers:
         return False
     return bool((index + 1) % config.decoder_sparse_step == 0)

@@ -10,7 +10,7 @@ from ..spec import RopeSpec, ShortRope
 from .unsupported import UnsupportedError
 
 # `dynamic` changes its frequencies with every token of a long sequence, which would invalidate cached keys.
-_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 def read_rope(config: Any, layer_type: str | None, may_be_partial: bool) -> RopeSpec:
@@ -20,6 +20,8 @@ def read_rope(config: Any, layer_type: str | None, may_be_partial: bool) -> Rope
     if rope_type not in _TYPES:
         raise UnsupportedError(f"the rope type {rope_type!r}", ", ".join(_TYPES))
     num_dims = int(config.head_dim * (settings.get("partial_rotary_factor") or 1))
+    if rope_type == "proportional":  # its pairs span the whole head, and the last of them have no frequency
+        num_dims = config.head_dim
     if num_dims != config.head_dim and not may_be_partial:
         raise UnsupportedError("a partial rotary embedding", "rotating the whole head in this family")
     if config.head_dim % 2 or num_dims % 2 or not 0 < num_dims <= config.head_dim:

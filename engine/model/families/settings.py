@@ -5,7 +5,8 @@ from typing import Any
 
 from ..spec import GELU_TANH, SILU, AttentionSpec, ExpertsSpec, GateSpec, LayerSpec, MlpSpec, ModelSpec
 from .rope import read_max_positions, read_rope
-from .table import Stored, tensor_table
+from .stored import Stored
+from .table import tensor_table
 from .unsupported import UnsupportedError
 
 _GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}

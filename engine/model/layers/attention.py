@@ -6,54 +6,70 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from ...backends.base import Backend, Matrix, Norm, QkNorms, Step, Value, Weight
-from ..spec import AttentionSpec, LayerSpec
-from .branch import Branch, load_branch
+from ...backends.base import Backend, Matrix, Norm, QkNorms, Step, Value
+from ..spec import AttentionSpec
 from .loader import Loader
 
 
 @dataclass(frozen=True)
 class Attention(Generic[Matrix]):
     spec: AttentionSpec
-    kv_layer: int  # its number among the shard's layers
-    norm: Norm
+    kv_layer: int  # which of `KvLayout.layers` it reads
     qkv: Matrix
     qk_norms: QkNorms | None
     sink_logits: Tensor | None
+    gate: Matrix | None
     out: Matrix
-    branch: Branch
 
-    def project(self, ops: Backend[Matrix, Value, Step], hidden: Value) -> Value:
-        """Each token's queries, keys and values, before their norms and rotary."""
-        return ops.linear(ops.norm(hidden, self.norm), self.qkv)
-
-    def forward(self, ops: Backend[Matrix, Value, Step], step: Step, hidden: Value, only_outputs: bool) -> Value:
-        """Write KV, and add attention to `hidden`. With `only_outputs`, the result has just the batch's outputs."""
-        qkv = self.project(ops, hidden)
-        queries = ops.rotate_and_append(step, self.kv_layer, self.spec, qkv, self.qk_norms)
+    def mix(self, ops: Backend[Matrix, Value, Step], step: Step, x: Value) -> Value:
+        queries = ops.rotate_and_append(step, self.kv_layer, self.spec, ops.linear(x, self.qkv), self.qk_norms)
         attended = ops.attend(step, self.kv_layer, self.spec, queries, self.sink_logits)
-        if only_outputs:
-            hidden, attended = ops.keep_outputs(step, hidden, attended)
-        return self.branch.add_projection(ops, hidden, attended, self.out)
+        if self.gate is None:
+            return attended
+        return ops.multiply(attended, ops.linear(x, self.gate), gate=None)
 
 
-def load_attention(layer: LayerSpec, kv_layer: int, loader: Loader[Matrix, Value, Step]) -> Attention[Matrix]:
-    spec = layer.attention
+@dataclass(frozen=True)
+class SharedAttention(Generic[Matrix]):
+    """It reads the KV that an earlier layer has written."""
+
+    spec: AttentionSpec
+    kv_layer: int
+    queries: Matrix
+    query_norm: Norm | None
+    out: Matrix
+
+    def mix(self, ops: Backend[Matrix, Value, Step], step: Step, x: Value) -> Value:
+        queries = ops.rotate(step, self.spec, ops.linear(x, self.queries), self.query_norm)
+        return ops.attend(step, self.kv_layer, self.spec, queries, None)
+
+
+def load_attention(spec: AttentionSpec, kv_layer: int, loader: Loader[Matrix, Value, Step]) -> Attention[Matrix]:
     order = _order_of_dims(spec)
     qk_norms = None
     if spec.qk_norm:
         qk_norms = QkNorms(query=loader.norm("q_norm", order), key=loader.norm("k_norm", order))
-    queries = _reordered(loader.weight("q_proj"), order)
-    keys = _reordered(loader.weight("k_proj"), order)
     return Attention(
         spec=spec,
         kv_layer=kv_layer,
-        norm=loader.norm("input_layernorm"),
-        qkv=loader.matrix(queries, keys, loader.weight("v_proj")),
+        qkv=loader.matrix("q_proj", "k_proj", "v_proj", orders={"q_proj": order, "k_proj": order}),
         qk_norms=qk_norms,
         sink_logits=loader.vector("sink_logits") if spec.sink_logits else None,
+        gate=loader.matrix("attention_gate") if spec.output_gate else None,
         out=loader.summed_matrix("o_proj"),
-        branch=load_branch(layer, "attention_output_norm", loader),
+    )
+
+
+def load_shared_attention(
+    spec: AttentionSpec, kv_layer: int, loader: Loader[Matrix, Value, Step]
+) -> SharedAttention[Matrix]:
+    order = _order_of_dims(spec)
+    return SharedAttention(
+        spec=spec,
+        kv_layer=kv_layer,
+        queries=loader.matrix("q_proj", orders={"q_proj": order}),
+        query_norm=loader.norm("q_norm", order) if spec.qk_norm else None,
+        out=loader.summed_matrix("o_proj"),
     )
 
 
@@ -70,10 +86,3 @@ def _order_of_dims(spec: AttentionSpec) -> Tensor | None:
         return None
     dims = torch.arange(spec.head_dim)
     return torch.cat([dims[:num_turned].view(2, -1), dims[num_turned:].view(2, -1)], dim=1).flatten()
-
-
-def _reordered(weight: Weight, order: Tensor | None) -> Weight:
-    if order is None:
-        return weight
-    rows = torch.arange(len(weight.data)).view(-1, len(order))[:, order].flatten()
-    return Weight(weight.data[rows], None if weight.bias is None else weight.bias[rows])

@@ -12,9 +12,8 @@ class Branch:
     norm: Norm | None
     scale: float
 
-    def add(self, ops: Backend[Matrix, Value, Step], hidden: Value, share: Value) -> Value:
-        """`share` is this rank's part of the result."""
-        result = ops.sum_over_ranks(share)
+    def add(self, ops: Backend[Matrix, Value, Step], hidden: Value, result: Value) -> Value:
+        """`result` is that of all ranks together."""
         if self.norm is not None:
             result = ops.norm(result, self.norm)
         return ops.add(hidden, result, self.scale)
@@ -22,7 +21,7 @@ class Branch:
     def add_projection(self, ops: Backend[Matrix, Value, Step], hidden: Value, x: Value, matrix: Matrix) -> Value:
         if self.norm is None and self.scale == 1:
             return ops.add_linear(hidden, x, matrix)
-        return self.add(ops, hidden, ops.linear(x, matrix))
+        return self.add(ops, hidden, ops.sum_over_ranks(ops.linear(x, matrix)))
 
 
 def load_branch(spec: LayerSpec, norm_module: str, loader: Loader[Matrix, Value, Step]) -> Branch:

@@ -1,12 +1,14 @@
 """Turns entries of the tensor table into a backend's norms and matrices."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Generic
 
 import torch
 from torch import Tensor
 
 from ...backends.base import Backend, Matrix, Norm, Step, Value, Weight
+from ..factors import Fusion, Part
 from ..shard import Shard
 from ..tensors import Tensors
 from ..weights import WeightReader
@@ -20,40 +22,58 @@ class Loader(Generic[Matrix, Value, Step]):
     shard: Shard
     reader: WeightReader
     backend: Backend[Matrix, Value, Step]
+    fusions: dict[Matrix, Fusion] = field(default_factory=dict)  # how each matrix so far was made
+
+    def read(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
+        return self.reader.read(self.tensors[key], dtype)
 
     def vector(self, key: str) -> Tensor:
         """In float32, whatever the model's dtype."""
-        return self.backend.vector(self.reader.read(self.tensors[key], torch.float32))
+        return self.backend.vector(self.read(key, torch.float32))
 
-    def norm(self, module: str, order: Tensor | None = None) -> Norm:
+    def norm(self, module: str, order: Tensor | None = None, eps: float | None = None) -> Norm:
         model = self.shard.model
-        weight = self._read(f"{module}.weight")
+        weight = self.read(f"{module}.weight")
         if model.norm_offset:
             weight = weight.float() + model.norm_offset
         if order is not None:
             weight = weight[order]
-        return Norm(self.backend.vector(weight), model.norm_eps)
+        return Norm(self.backend.vector(weight), eps or model.norm_eps)
 
-    def weight(self, module: str) -> Weight:
-        data = self._read(f"{module}.weight")
-        if f"{module}.bias" not in self.tensors:
-            return Weight(data)
-        return Weight(data, self._read(f"{module}.bias"))
+    def matrix(self, *modules: str, orders: Mapping[str, Tensor | None] | None = None, gated: bool = False) -> Matrix:
+        """Projections of one input, fused into one matrix: their outputs follow one another.
 
-    def matrix(self, *weights: Weight) -> Matrix:
-        """Projections of one input, fused into one matrix: their outputs follow one another."""
-        return self.backend.matrix(_fused(*weights))
-
-    def gated_matrix(self, gate_module: str, up_module: str) -> Matrix:
-        return self.backend.matrix(_fused(self.weight(gate_module), self.weight(up_module)), gated=True)
+        `orders` may rearrange the outputs within each of a module's heads.
+        """
+        weights = []
+        parts = []
+        for module in modules:
+            weight = self._weight(module)
+            part = Part(module, weight.data.shape[-2], (orders or {}).get(module))
+            weights.append(_reordered(weight, part))
+            parts.append(part)
+        return self._keep(_fused(*weights), Fusion(tuple(parts), gated))
 
     def summed_matrix(self, module: str) -> Matrix:
         """A projection whose results are summed over the ranks. Only rank 0 has the bias, so that it counts once."""
-        weight = self.weight(module)
-        return self.backend.matrix(weight if self.shard.rank == 0 else Weight(weight.data))
+        weight = self._weight(module)
+        fusion = Fusion((Part(module, weight.data.shape[-2]),))
+        return self._keep(weight if self.shard.rank == 0 else Weight(weight.data), fusion)
 
-    def _read(self, key: str) -> Tensor:
-        return self.reader.read(self.tensors[key])
+    def _keep(self, weight: Weight, fusion: Fusion) -> Matrix:
+        matrix = self.backend.matrix(weight, fusion.gated)
+        self.fusions[matrix] = fusion
+        return matrix
+
+    def _weight(self, module: str) -> Weight:
+        data = self.read(f"{module}.weight")
+        if f"{module}.bias" not in self.tensors:
+            return Weight(data)
+        return Weight(data, self.read(f"{module}.bias"))
+
+
+def _reordered(weight: Weight, part: Part) -> Weight:
+    return Weight(part.reordered(weight.data), None if weight.bias is None else part.reordered(weight.bias))
 
 
 def _fused(*weights: Weight) -> Weight:

@@ -18,7 +18,7 @@ from kvbaton.engine.kv.layout import KvLayout
 from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.model.families import registry
 from kvbaton.engine.model.shard import Shard
-from kvbaton.engine.model.spec import GELU_TANH
+from kvbaton.engine.model.spec import GELU_TANH, DeltaNetSpec
 from kvbaton.engine.runtime.fingerprint import fingerprint
 from kvbaton.engine.step import StepPlan
 from tests.engine.backends.test_tensor_parallel import ThreadGroup
@@ -39,6 +39,7 @@ from tests.engine.model.test_checkpoint import edit_weights
 from tests.families import FAMILIES, saved_checkpoint
 
 TOKENS = prompt(290)  # past the native kernels' first span of keys
+UNQUANTIZABLE = ("deepseek_v3", "gemma4", "gemma4_text")
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -84,10 +85,10 @@ def test_two_ranks(saved, family, path):
     assert_right(found, folder, path)
 
 
-@every_family
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in UNQUANTIZABLE])
 @pytest.mark.parametrize("path", [None, *NATIVE[:1]])
 def test_quantized_kv(saved, family, path):
-    found = logits(load(saved(family), path, kv={"dtype": "int8"}), TOKENS[:60], chunk=37)
+    found = logits(load(saved(family), path, block_size=32, kv={"dtype": "int8"}), TOKENS[:60], chunk=37)
     wanted = expected(saved(family))[:60]
     assert ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 0.03
 
@@ -120,6 +121,52 @@ def test_an_expert_that_no_token_chooses_is_not_read(saved, tmp_path, path):
     assert logits(load(tmp_path, path), TOKENS[:50]).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        *((family, {"kv": {"dtype": "int8"}}, "kv.dtype is int8") for family in UNQUANTIZABLE),
+        ("qwen3_next", {"speculation": {"draft": "ngram"}}, "speculation.draft .* recurrent state"),
+        ("qwen3_next", {"kv": {"window": 64}}, "kv.window .* recurrent state"),
+        ("qwen3_next", {"block_size": 1}, "kv.block_size is 1.*raise it to 2 or more"),
+        ("qwen3_next", {"memory": 8192}, "with two recurrent states"),
+    ],
+)
+def test_an_option_that_a_family_cannot_support(saved, family, settings, message):
+    with pytest.raises(StartError, match=message):
+        load(saved(family), None, **settings)
+
+
+@pytest.mark.parametrize("path", BACKENDS)
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
+        ("deepseek_v3", {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "q_lora_rank": 6 * (11 + 64)}),
+        ("gemma4_text", {"global_head_dim": 512, "head_dim": 256, "enable_moe_block": False}),
+        ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 512}),
+    ],
+    ids=["plain queries", "a real latent", "real heads", "a real state"],
+)
+def test_other_shapes(tmp_path, family, overrides, path):
+    folder = saved_checkpoint(tmp_path, family, **overrides)
+    runner = load(folder, path, block_size=32, memory="64MiB")
+    assert_right(logits(runner, TOKENS[:70], chunk=33), folder, path)
+
+
+def test_experts_may_be_stored_stacked(saved, tmp_path):
+    def stack(weights):
+        def take(layer, projection):
+            return torch.stack([weights.pop(f"{layer}.{expert}.{projection}_proj.weight") for expert in range(19)])
+
+        for layer in {name.partition(".experts.")[0] + ".experts" for name in weights if ".experts." in name}:
+            weights[f"{layer}.gate_up_proj"] = torch.cat([take(layer, "gate"), take(layer, "up")], dim=1)
+            weights[f"{layer}.down_proj"] = take(layer, "down")
+
+    folder = saved("qwen3_5_moe_text")
+    edit_weights(shutil.copytree(folder, tmp_path, dirs_exist_ok=True), stack)
+    assert_matches(logits(load(tmp_path, None), TOKENS[:9]), expected(folder)[:9], None)
+
+
 def test_longrope_takes_the_frequencies_that_suit_max_model_len(saved):
     folder = saved("phi3")
     short, long = load(folder, None, max_model_len=8), load(folder, None, max_model_len=9)
@@ -133,12 +180,18 @@ def test_each_setting_that_changes_kv_changes_the_fingerprint(saved):
     dense, sparse = model.layers
     attention, experts = sparse.attention, sparse.experts
     other_experts = {"num_chosen": 1, "normalizes": False, "scale": 2, "sigmoid": False, "num_chosen_groups": 1}
+    other_experts |= {"expert_scales": True, "own_norms": True}
+    attention_flags = ("sink_logits", "value_norm", "values_from_keys", "output_gate")
     layers = [
         replace(sparse, output_norms=True),
         replace(sparse, branch_scale=0.5),
+        replace(sparse, output_scale=True),
+        replace(sparse, own_input=sparse.mlp),
+        replace(sparse, mlp=replace(sparse.mlp, output_gate=True)),
+        replace(sparse, attention=DeltaNetSpec(1, 1, 2, 2, 4)),
+        *(replace(sparse, attention=replace(attention, **{flag: True})) for flag in attention_flags),
         replace(sparse, mlp=replace(sparse.mlp, gate=GELU_TANH)),
         replace(sparse, attention=replace(attention, score_scale=1.0)),
-        replace(sparse, attention=replace(attention, sink_logits=True)),
         *(replace(sparse, experts=replace(experts, **{name: value})) for name, value in other_experts.items()),
     ]
     models = [model, replace(model, embedding_scale=2.0), replace(model, norm_offset=1.0)]
@@ -185,6 +238,8 @@ def test_either_name_of_a_nested_text_model(saved, tmp_path, start):
     [
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"hidden_activation": "relu"}, "activation 'relu'"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}, "linear attention alone"),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, r"quantized weights \(mxfp4\)"),
         ("mistral3", {"text_config": {"model_type": "ministral3"}}, "text model of type 'ministral3'"),
         ("mixtral", {"num_experts_per_tok": 8}, "chooses 8 of 7 experts"),

@@ -36,7 +36,8 @@ def test_llama_3_8b(size):
     )
 
 
-PUBLISHED_BILLIONS = (8.03, 70.6, 7.62, 72.7, 8.19, 32.8, 30.5, 235, 7.24, 46.7, 14.66, 27.0, 20.9, 116.8)
+PUBLISHED_BILLIONS = (8.03, 70.6, 7.62, 72.7, 8.19, 32.8, 30.5, 235, 79.7, 8.95, 34.7, 671)
+PUBLISHED_BILLIONS += (7.24, 46.7, 14.66, 27.0, 20.9, 116.8)
 
 
 @pytest.mark.parametrize(("preset", "billions"), [*zip(PRESETS, PUBLISHED_BILLIONS, strict=True)])
@@ -78,3 +79,15 @@ def test_sliding_layers_count_for_one_window(size):
     found = size("gpt-oss-20b", "--device", "h100", "--tokens", 8192)
     layer_bytes = 2 * 8 * 64 * 2
     assert found["sequence_bytes"] == 12 * (8192 + 128) * layer_bytes
+
+
+def test_a_latent_is_stored_once_whatever_the_ranks(size):
+    for num_ranks in (1, 8):
+        assert size("deepseek-v3", "--device", "h200", "--tensor-parallel", num_ranks)["token_bytes"] == 61 * 576 * 2
+
+
+def test_a_recurrent_state_counts_once_for_each_sequence(size):
+    found = size("qwen3.5-35b-a3b", "--device", "h200", "--tokens", 1024)
+    assert found["token_bytes"] == 20 << 10
+    assert 60 << 20 < found["state_bytes"] < 70 << 20
+    assert found["sequence_bytes"] == 1024 * found["token_bytes"] + found["state_bytes"]

@@ -38,6 +38,7 @@ class Team {
         sums_stride_(round_up(head_dim_, kPanel)) {
     const int num_rows = num_members_ * num_heads_;
     strips_.num_dims = rope_strips_.num_dims = round_up(head_dim_, kLanes);
+    strips_.num_value_dims = op.attention.value_dim();
     rope_strips_.adds = true;
     copies_ = reinterpret_cast<Bf16*>(scratch.lines.data());
     softmaxes_ = reinterpret_cast<Softmax*>(copies_ + 2 * kSpan * sums_stride_);
@@ -78,8 +79,8 @@ class Team {
   }
 
   // Where a row's head is, in a buffer with a row for each token.
-  size_t offset(int row, int width) const {
-    return size_t(members_[row / num_heads_]) * width + (kv_head_ * num_heads_ + row % num_heads_) * head_dim_;
+  size_t offset(int row, int width, int head_dim) const {
+    return size_t(members_[row / num_heads_]) * width + (kv_head_ * num_heads_ + row % num_heads_) * head_dim;
   }
 
   // In this pass, counted from position 0.
@@ -108,7 +109,7 @@ class Team {
   void start_rows() {
     const float scale = kLog2E / op_.attention.score_divisor;
     for (int row = 0; row < num_members_ * num_heads_; ++row) {
-      const float* query = op_.x + offset(row, op_.x_width);
+      const float* query = op_.x + offset(row, op_.x_width, head_dim_);
       float turned[kMaxHeadDim];
       if (coding_.bits) query = turn_query(row, query, scale, turned);
       for (int dim = 0; dim < sums_stride_; dim += kLanes) {
@@ -148,9 +149,10 @@ class Team {
   void finish_rows() {
     for (int row = 0; row < num_members_ * num_heads_; ++row) {
       const float scale = 1.0f / sum_of_lanes(softmaxes_[row].total);
-      float* out = op_.out + offset(row, op_.out_width);
-      for (int dim = 0; dim < head_dim_; dim += kLanes)
-        store_first(out + dim, load<Floats>(sums_ + row * sums_stride_ + dim) * scale, head_dim_ - dim);
+      const int value_dim = op_.attention.value_dim();
+      float* out = op_.out + offset(row, op_.out_width, value_dim);
+      for (int dim = 0; dim < value_dim; dim += kLanes)
+        store_first(out + dim, load<Floats>(sums_ + row * sums_stride_ + dim) * scale, value_dim - dim);
       if (coding_.bits) hadamard(coding_, out, head_dim_);
     }
   }
@@ -183,7 +185,8 @@ class Team {
       const Bf16* stored = blocks_.strip(table, span_ + key, kv_head_);
       Bf16 *keys = copy + shape.key(key % kLanes, 0), *values = copy + shape.value(key % kLanes, 0);
       for (int dim = 0; dim < head_dim_; dim += 2) std::memcpy(keys + dim * kLanes, stored + dim, 2 * sizeof(Bf16));
-      for (int dim = 0; dim < head_dim_; ++dim) values[2 * dim] = stored[head_dim_ + dim];
+      const Bf16* value = stored + blocks_.value(0, 0);
+      for (int dim = 0; dim < strips_.num_value_dims; ++dim) values[2 * dim] = value[dim];
     }
     return copy;
   }

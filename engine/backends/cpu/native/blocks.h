@@ -8,6 +8,7 @@
 //
 // If the block size or head_dim is not a multiple of kLanes, a strip is a single token's plain key and value, and
 // attention copies what it needs into full strips. codes.h has the strips of quantized KV.
+// A latent always has such a strip, with the key alone, as its value is the start of that.
 
 struct StripShape {
   int num_tokens, num_dims;
@@ -21,7 +22,7 @@ struct StripShape {
 
 // One layer's part of the pool.
 struct Blocks {
-  bool in_place;
+  bool is_latent, in_place;
   StripShape shape;
   CodeShape code_shape;
   int block_size;
@@ -29,13 +30,14 @@ struct Blocks {
   Bf16* data;
 
   Blocks(const Pool& pool, const Batch& batch, const Op& op)
-      : in_place(pool.block_size % kLanes == 0 && op.attention.head_dim % kLanes == 0),
+      : is_latent(op.attention.latent_width != 0),
+        in_place(!is_latent && pool.block_size % kLanes == 0 && op.attention.head_dim % kLanes == 0),
         shape{in_place ? kLanes : 1, op.attention.head_dim},
         code_shape{shape.num_tokens, shape.num_dims * pool.coding.bits / 8},
         block_size(pool.block_size),
         table_offset(op.attention.group * batch.group_stride),
         block_elements(pool.block_elements),
-        token_elements(code_shape.width ? code_shape.width + 2 : 2 * shape.num_dims),
+        token_elements(code_shape.width ? code_shape.width + 2 : (is_latent ? 1 : 2) * shape.num_dims),
         head_elements(block_size * token_elements),
         data(pool.data + op.layer_offset / sizeof(Bf16)) {}
 
@@ -48,6 +50,7 @@ struct Blocks {
     return reinterpret_cast<uint8_t*>(strip(table, position, head));
   }
   int slot(int position) const { return in_place ? position % kLanes : 0; }
+  int value(int slot, int dim) const { return is_latent ? dim : shape.value(slot, dim); }
 };
 
 inline void find_angles(const Rope& rope, int position, float* angles) {
@@ -86,8 +89,10 @@ inline void compute_angles(Engine& engine, const Op& op, int num_rows) {
   if (engine.pool.coding.bits) extend_rope_table(rope, engine.batch);
 }
 
+// Only the dims after a latent are rotated.
 inline void rotate(const Op& op, float* head, const float* angles, const float* norm) {
-  const int half = op.attention.head_dim / 2;
+  head += op.attention.latent_width;
+  const int half = (op.attention.head_dim - op.attention.latent_width) / 2;
   const float scale = norm ? inverse_rms(head, op.attention.head_dim, op.norm_eps) : 1.0f;
   for (int dim = 0; dim < half; dim += kLanes) {
     const int count = half - dim;
@@ -167,8 +172,34 @@ inline void rotate_and_append(Engine& engine, const Op& op, int num_rows) {
     for (int index = 0; index < shape.num_kv_heads; ++index, head += shape.head_dim) {
       rotate(op, head, angles, op.key_norm);
       float* value = head + shape.num_kv_heads * shape.head_dim;
+      if (shape.value_norm) normalize(value, shape.head_dim, nullptr, op.norm_eps);
       if (op.statistics) append_codes(engine, op, blocks, row, index, head, value);
       else append(blocks, token, index, head, value);
+    }
+  });
+}
+
+inline void rotate_queries(Engine& engine, const Op& op, int num_rows) {
+  const Rope& rope = engine.ropes[op.attention.rope];
+  engine.for_rows(num_rows, [&](int row) {
+    float* heads = op.out + size_t(row) * op.out_width;
+    for (int index = 0; index < op.attention.num_heads; ++index)
+      rotate(op, heads + index * op.attention.head_dim, rope.angles_of(row), op.norm);
+  });
+}
+
+inline void append_latent(Engine& engine, const Op& op, int num_rows) {
+  const Blocks blocks(engine.pool, engine.batch, op);
+  engine.for_rows(num_rows, [&](int row) {
+    const Token& token = engine.batch.tokens[row];
+    float* key = op.out + size_t(row) * op.out_width;
+    normalize(key, op.attention.latent_width, op.norm, op.norm_eps);
+    rotate(op, key, engine.ropes[op.attention.rope].angles_of(row), nullptr);
+    Bf16* stored = blocks.strip(token.table, token.position, 0);
+    for (int dim = 0; dim < op.out_width; dim += kLanes) {
+      const int count = std::min(kLanes, op.out_width - dim);
+      const Halves narrowed = narrow(load_first(key + dim, count));
+      std::memcpy(stored + dim, &narrowed, count * sizeof(Bf16));
     }
   });
 }
@@ -183,7 +214,7 @@ inline void lookup(Engine& engine, const Op& op, int num_rows) {
       const Bf16* strip = blocks.strip(token.table, token.position, head);
       for (int dim = 0; dim < blocks.shape.num_dims; ++dim, ++out) {
         out[0] = widen(strip[blocks.shape.key(slot, dim)]);
-        out[op.out_width / 2] = widen(strip[blocks.shape.value(slot, dim)]);
+        out[op.out_width / 2] = widen(strip[blocks.value(slot, dim)]);
       }
     }
   });

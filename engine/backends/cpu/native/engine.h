@@ -40,7 +40,7 @@ namespace kvbaton {
 
 using Bf16 = uint16_t;
 
-constexpr int kMaxHeadDim = 256;  // runtime/selection.py sends larger heads to the reference backend
+constexpr int kMaxHeadDim = 576;  // runtime/selection.py sends larger heads to the reference backend
 
 enum class Kind : int32_t {
   angles,
@@ -58,6 +58,14 @@ enum class Kind : int32_t {
   gated_experts,
   experts,
   mix,
+  by_head,
+  by_adapter,
+  norm,
+  multiply_gated,
+  multiply_sigmoid,
+  rotate,
+  append_latent,
+  recur,
 };
 
 // One layer's attention, as `AttentionSpec` of model/spec.py has it.
@@ -66,7 +74,10 @@ struct Attention {
   int32_t rope;  // an index into Engine::ropes
   int32_t window, sink_tokens;
   int32_t group;  // of layers, whose table it uses
+  int32_t latent_width, value_norm;  // the first is 0 unless attention is latent
   float score_divisor;
+
+  int value_dim() const { return latent_width ? latent_width : head_dim; }
 };
 
 // As `GateSpec` has it.
@@ -80,6 +91,13 @@ struct Router {
   float scale;
 };
 
+// As `Recurrence` and `DeltaNetSpec` have it.
+struct DeltaNet {
+  const float *conv, *log_rates, *decay_biases;
+  int32_t num_key_heads, num_value_heads, key_dim, value_dim, conv_width;
+  int32_t first_head, head_size;  // where its heads' states begin among a sequence's, and the floats in each
+};
+
 // One recorded call, as ops.py packs it. An op carries every shape that it needs, so the engine knows no model and
 // layers may differ. A kind ignores what it does not use.
 struct Op {
@@ -90,13 +108,16 @@ struct Op {
   const float* norm;
   const float* key_norm;
   const float* statistics;  // the layer's, if KV is quantized
-  int64_t layer_offset;     // where the layer's KV starts in a block, in bytes
+  const float* expert_scales;
+  const float* addend;   // what adapters add to a product's sums, as [rows, panels, kPanel]
+  int64_t layer_offset;  // where the layer's KV starts in a block, in bytes
   Kind kind;
   int32_t x_width, out_width, vocab_size;
   float norm_eps, scale;
   Attention attention;
   Gate gate;
   Router router;
+  DeltaNet delta_net;
 
   bool is_gated() const { return kind == Kind::gated_linear || kind == Kind::gated_experts; }
 };
@@ -130,11 +151,13 @@ struct Token {
   int32_t id, position;
   const int32_t* table;  // its row's blocks, for the first group of layers
   bool ends_row;         // no token of the batch has the next slot
+  int32_t adapter;       // 0 is none
 };
 
 struct Batch {
   std::vector<Token> tokens;
-  std::vector<int32_t> tables, outputs;
+  std::vector<int32_t> tables, outputs, row_starts;
+  std::vector<int32_t> states;  // [rows, blocks]
   size_t group_stride = 0;  // from a row's table to its table for the next group
   // The tokens again, with rows that start on the same block side by side, and where each team of them starts.
   // A team attends together, so that a block which its tokens share is read once.
@@ -142,6 +165,11 @@ struct Batch {
   int max_team_size = 0;  // what team_starts was made for, or 0 if it is yet to be made
 
   int32_t first_block(int token) const { return tokens[token].table[0]; }
+
+  // Of a row of a product, which has a row for each token or else for each output.
+  int32_t adapter_of(int row, int num_rows) const {
+    return tokens[size_t(num_rows) == tokens.size() ? row : outputs[row]].adapter;
+  }
 
   // Layers with equal heads ask for the same size, so a batch's teams are normally formed once.
   void form_teams(int max_size) {
@@ -156,6 +184,29 @@ struct Batch {
   }
 };
 
+// The rows of a product with several matrices, sorted by the one that they meet: an expert's, a head's or an adapter's.
+struct Grouping {
+  std::vector<int32_t> starts;  // each matrix's first place, and then the end
+  std::vector<int32_t> rows;    // of the input, at each place
+
+  // A counting sort of `count` items. Calls placed(item, place), which returns the item's row.
+  template <class MatrixOf, class Placed>
+  void sort(int count, const MatrixOf& matrix_of, const Placed& placed) {
+    starts.clear();
+    for (int item = 0; item < count; ++item) {
+      if (size_t(matrix_of(item)) + 2 > starts.size()) starts.resize(matrix_of(item) + 2);
+      ++starts[matrix_of(item)];
+    }
+    for (size_t matrix = 1; matrix < starts.size(); ++matrix) starts[matrix] += starts[matrix - 1];
+    // Each entry is now its matrix's end, and comes down to its start as the places are filled from the back.
+    rows.resize(count);
+    for (int item = count - 1; item >= 0; --item) {
+      const int place = --starts[matrix_of(item)];
+      rows[place] = placed(item, place);
+    }
+  }
+};
+
 // What the last router chose. The products of experts have a row for each choice, sorted by expert.
 struct Routing {
   struct Choice {
@@ -163,14 +214,13 @@ struct Routing {
     float weight;
   };
   std::vector<Choice> choices;  // each token's in turn, best first
-  std::vector<int32_t> starts;  // each expert's first row, and then the end
-  std::vector<int32_t> tokens;  // of each row
-  std::vector<float> merits;    // working memory
+  Grouping by_expert;
+  std::vector<float> merits;  // working memory
 };
 
-// Rows of a product that one thread copies at a time. They all meet one expert's matrix, or the only one.
+// Rows of a product that one thread copies at a time. They all meet the same matrix.
 struct Band {
-  int expert, first_row, num_rows;
+  int matrix, first_row, num_rows;
 };
 
 // One thread's working memory. It grows only between jobs, since a task must not throw.
@@ -215,6 +265,7 @@ struct Engine {
   Pool pool;
   Batch batch;
   Routing routing;
+  Grouping grouping;  // of the product under way, by head or by adapter
   std::vector<Band> bands;
   std::vector<Rope> ropes;
   Threads threads;

@@ -56,21 +56,8 @@ inline void choose_experts(const Op& op, float* scores, float* merits, Routing::
     total += scores[choices[place].expert];
   }
   const float scale = router.normalizes ? router.scale / total : router.scale;
-  for (int place = 0; place < router.num_chosen; ++place) choices[place].weight = scores[choices[place].expert] * scale;
-}
-
-inline void sort_choices(Routing& routing, const Router& router) {
-  std::vector<int32_t>& starts = routing.starts;
-  starts.assign(router.num_experts + 1, 0);
-  for (const Routing::Choice& choice : routing.choices) ++starts[choice.expert];
-  for (int expert = 1; expert <= router.num_experts; ++expert) starts[expert] += starts[expert - 1];
-  // Each entry is now its expert's end, and comes down to its start as the rows are filled from the back.
-  routing.tokens.resize(routing.choices.size());
-  for (int index = int(routing.choices.size()) - 1; index >= 0; --index) {
-    Routing::Choice& choice = routing.choices[index];
-    choice.row = --starts[choice.expert];
-    routing.tokens[choice.row] = index / router.num_chosen;
-  }
+  for (Routing::Choice* choice = choices; choice < choices + router.num_chosen; ++choice)
+    choice->weight = scores[choice->expert] * scale * (op.expert_scales ? op.expert_scales[choice->expert] : 1);
 }
 
 // op.out has each token's logits, which it overwrites.
@@ -83,7 +70,11 @@ inline void route(Engine& engine, const Op& op, int num_rows) {
     float* logits = op.out + size_t(row) * op.out_width;
     choose_experts(op, logits, &routing.merits[row * num_merits], &routing.choices[row * num_chosen]);
   });
-  sort_choices(routing, op.router);
+  const auto expert_of = [&](int choice) { return routing.choices[choice].expert; };
+  routing.by_expert.sort(int(routing.choices.size()), expert_of, [&](int choice, int place) {
+    routing.choices[choice].row = place;
+    return int(choice / num_chosen);
+  });
 }
 
 inline void mix(Engine& engine, const Op& op, int num_rows) {

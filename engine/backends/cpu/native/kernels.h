@@ -20,6 +20,7 @@
 #include "blocks.h"
 #include "span.h"
 #include "attention.h"
+#include "delta_net.h"
 // clang-format on
 
 // Moves the rows that are outputs to the front. They are in rising order, so none is overwritten before it is moved.
@@ -45,6 +46,27 @@ inline void add(Engine& engine, const Op& op, int num_rows) {
   });
 }
 
+inline void norm(Engine& engine, const Op& op, int num_rows) {
+  engine.for_rows(num_rows, [&](int row) {
+    normalize(op.out + size_t(row) * op.out_width, op.out_width, op.norm, op.norm_eps);
+  });
+}
+
+// op.x has the gates.
+inline void multiply(Engine& engine, const Op& op, int num_rows) {
+  engine.for_rows(num_rows, [&](int row) {
+    const float* x = op.x + size_t(row) * op.x_width;
+    float* out = op.out + size_t(row) * op.out_width;
+    for (int column = 0; column < op.out_width; column += kLanes) {
+      const int count = op.out_width - column;
+      const Floats gates = op.x_width == 1 ? splat(x[0]) : load_first(x + column, count);
+      const Floats ups = load_first(out + column, count);
+      const bool is_gated = op.kind == Kind::multiply_gated;
+      store_first(out + column, is_gated ? gated(op.gate, gates, ups) : ups / inverse_sigmoid(gates), count);
+    }
+  });
+}
+
 inline void execute(Engine& engine, const Op& op, int num_rows) {
   switch (op.kind) {
     case Kind::angles: return compute_angles(engine, op, num_rows);
@@ -53,11 +75,19 @@ inline void execute(Engine& engine, const Op& op, int num_rows) {
     case Kind::gated_linear:
     case Kind::gated_experts:
     case Kind::experts:
+    case Kind::by_head:
+    case Kind::by_adapter:
     case Kind::add_linear: return linear(engine, op, num_rows);
     case Kind::add: return add(engine, op, num_rows);
+    case Kind::norm: return norm(engine, op, num_rows);
+    case Kind::multiply_gated:
+    case Kind::multiply_sigmoid: return multiply(engine, op, num_rows);
     case Kind::route: return route(engine, op, num_rows);
     case Kind::mix: return mix(engine, op, num_rows);
     case Kind::append: return rotate_and_append(engine, op, num_rows);
+    case Kind::rotate: return rotate_queries(engine, op, num_rows);
+    case Kind::append_latent: return append_latent(engine, op, num_rows);
+    case Kind::recur: return recur(engine, op);
     case Kind::attend: return attend(engine, op);
     case Kind::keep: return keep(engine.batch, op);
     case Kind::copy: return void(std::copy_n(op.x, size_t(num_rows) * op.x_width, op.out));

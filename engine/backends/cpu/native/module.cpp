@@ -165,24 +165,28 @@ PyObject* attach(PyObject* args) {
 // so blocks are checked here, and tokens by the op that embeds them.
 PyObject* prepare(PyObject* args) {
   Engine* engine;
-  Array<int32_t> ids, positions, row_starts, tables, outputs;
+  Array<int32_t> ids, positions, row_starts, tables, outputs, states, adapters;
   int num_groups;
-  if (!PyArg_ParseTuple(args, "O&y*y*y*y*y*i", to_engine, &engine, &ids.view, &positions.view, &row_starts.view,
-                        &tables.view, &outputs.view, &num_groups))
+  if (!PyArg_ParseTuple(args, "O&y*y*y*y*y*y*y*i", to_engine, &engine, &ids.view, &positions.view, &row_starts.view,
+                        &tables.view, &outputs.view, &states.view, &adapters.view, &num_groups))
     return nullptr;
   const int num_rows = row_starts.size() - 1;
   require(num_rows > 0 && num_groups > 0 && ids.size() > 0, "the batch is empty");
   for (const int32_t position : positions) require(position >= 0, "a position is negative");
-  for (const int32_t block : tables) require(size_t(block) < engine->pool.num_blocks, "a block is outside the pool");
+  for (const Array<int32_t>* blocks : {&tables, &states})
+    for (const int32_t block : *blocks) require(size_t(block) < engine->pool.num_blocks, "a block is outside the pool");
   Batch& batch = engine->batch;
   batch.tables.assign(tables.begin(), tables.end());
   batch.outputs.assign(outputs.begin(), outputs.end());
+  batch.row_starts.assign(row_starts.begin(), row_starts.end());
+  batch.states.assign(states.begin(), states.end());
   batch.group_stride = tables.size() / num_groups;
   batch.tokens.clear();
   for (int row = 0; row < num_rows; ++row) {
     const int32_t* table = &batch.tables[size_t(row) * (batch.group_stride / num_rows)];
+    const int32_t adapter = adapters.size() ? adapters[row] : 0;
     for (int token = row_starts[row]; token < row_starts[row + 1]; ++token)
-      batch.tokens.push_back({ids[token], positions[token], table, token + 1 == row_starts[row + 1]});
+      batch.tokens.push_back({ids[token], positions[token], table, token + 1 == row_starts[row + 1], adapter});
   }
   // A draft token is a row of its own. The token before it must not clear its slot from another thread.
   const int size = engine->pool.block_size;

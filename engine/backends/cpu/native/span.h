@@ -22,6 +22,7 @@ struct Strips {
   // Valid only for the range being attended to. If they are cold, the strips that will be read next follow it.
   const Bf16* at[kSpanStrips + kStripsAhead];
   int num_dims;
+  int num_value_dims;  // the first of those, which are all that Mix sums
   bool adds = false;  // to the scores that are there
 };
 
@@ -60,7 +61,7 @@ struct Mix {
                                             float* sums, int sums_stride) {
     [[maybe_unused]] const ProductMode mode;
     const int num_dims = strips.num_dims;
-    for (int dim = 0; dim < num_dims; dim += kPanel) {
+    for (int dim = 0; dim < strips.num_value_dims; dim += kPanel) {
       const int high = dim + kLanes < num_dims ? kPanel : 0;  // an odd last vector is summed twice, into padding
       Tile<Rows> tile;
       tile.restore(sums + dim, sums_stride);

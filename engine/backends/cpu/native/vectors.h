@@ -122,3 +122,13 @@ inline float inverse_rms(const float* x, int size, float eps) {
   }
   return 1.0f / std::sqrt(sum_of_lanes(squares) / size + eps);
 }
+
+// In place. Without a weight, it only brings the root mean square to 1.
+inline void normalize(float* x, int size, const float* weight, float eps) {
+  const float scale = inverse_rms(x, size, eps);
+  for (int i = 0; i < size; i += kLanes) {
+    Floats part = load_first(x + i, size - i) * scale;
+    if (weight) part *= load_first(weight + i, size - i);
+    store_first(x + i, part, size - i);
+  }
+}
