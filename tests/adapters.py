@@ -6,15 +6,18 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-PROJECTIONS = r".*(self_attn|mlp|shared_experts)\.\w+_proj"  # which leaves out routed experts
+_NOT_ADAPTABLE = ("lm_head", "kv_b_proj", "router.proj", "router.layer")
 
 
 def peft_adapter(folder, model, token_ids, *, seed=0, **settings):
     """Saves an adapter for the checkpoint. Returns the logits that PEFT gives the tokens, having loaded it again."""
     from peft import LoraConfig, PeftModel, get_peft_model
 
-    config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": PROJECTIONS} | settings)
-    network = get_peft_model(_load(model), config)
+    network = _load(model)
+    # PEFT's own "all-linear" would take in routed experts.
+    linear = [name for name, module in network.named_modules() if type(module) is torch.nn.Linear]
+    targets = [name for name in linear if not name.endswith(_NOT_ADAPTABLE)]
+    network = get_peft_model(network, LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": targets} | settings))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, tensor in network.named_parameters():
@@ -39,14 +42,14 @@ def random_adapter(folder, table, *, seed=0, rank=4, only="") -> Path:
                 factors[f"{module}.lora_A.weight"] = _random_factor((rank, num_inputs), generator)
                 factors[f"{module}.lora_B.weight"] = _random_factor((num_outputs, rank), generator)
     save_file(factors, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": PROJECTIONS}
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": "all-linear"}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     return folder
 
 
 def _random_factor(shape, generator):
-    """Large enough that each module's factors show in the logits."""
-    return 0.6 * shape[-1] ** -0.5 * torch.randn(shape, generator=generator)
+    """Large enough to show in the logits, and exact in bfloat16, as the weights of the checkpoints are."""
+    return (0.5 * shape[-1] ** -0.5 * torch.randn(shape, generator=generator)).bfloat16().float()
 
 
 def _load(model):

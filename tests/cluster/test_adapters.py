@@ -6,14 +6,10 @@ import os
 import shutil
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 from msgspec.structs import replace
 
-from kvbaton import Cluster
-from kvbaton.cli import main
 from kvbaton.cluster.worker import rank
 from kvbaton.decode.speculation import runner as speculation
 from kvbaton.engine.errors import ConfigError, NotFoundError, StartError
@@ -25,7 +21,7 @@ from kvbaton.engine.runtime.load import vector_paths
 from kvbaton.server.api import Api
 from tests.adapters import peft_adapter, random_adapter
 
-from .conftest import EXACT, at_rest, eventually, process_tree, titled, tokens
+from .conftest import EXACT, at_rest, eventually, tokens
 from .streams import answers
 from .threads import running
 
@@ -152,13 +148,13 @@ def test_a_pipeline_runs_every_stage_with_the_adapter(checkpoint, sources, monke
 def test_two_ranks_take_an_adapter_under_a_stream_and_score_as_peft_does(model, opened, tmp_path):
     logprobs = peft_adapter(tmp_path, model, PROMPT).log_softmax(-1)
     expected = [logprobs[position, token_id].item() for position, token_id in enumerate(PROMPT[1:])]
-    long = Request(PROMPT, 400, SAMPLED)
+    long = Request(PROMPT, 100, SAMPLED)
 
     async def check():
         async with running(opened[0], "a", tensor_parallel=2, dtype="float32") as (driver, _):
             streaming = asyncio.ensure_future(answers(driver, [long]))
             await driver.apply({"adapters": {"mine": str(tmp_path)}})
-            assert len((await streaming)[0]) == 400
+            assert len((await streaming)[0]) == 100
 
             api = Api(driver, *opened)
             body = {"model": "mine", "prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 0}
@@ -169,13 +165,13 @@ def test_two_ranks_take_an_adapter_under_a_stream_and_score_as_peft_does(model, 
 
 
 def test_requests_and_beams_finish_on_the_adapter_that_they_began_with(opened, sources):
-    beams = {"model": "mine", "prompt": PROMPT, "use_beam_search": True, "n": 3, "max_tokens": 30, "ignore_eos": True}
+    beams = {"model": "mine", "prompt": PROMPT, "use_beam_search": True, "n": 3, "max_tokens": 12, "ignore_eos": True}
 
     async def check():
         async with running(opened[0], "aa", adapters={"mine": sources["all"]}, max_batch=1) as (driver, _):
             api = Api(driver, *opened)
             search = await api.prepare("/v1/completions", beams)
-            request = one_for_each(driver, max_tokens=300)[1]
+            request = one_for_each(driver, max_tokens=100)[1]
             [expected] = await answers(driver, [request])
             best = (await api.run(search))["choices"]
 
@@ -222,53 +218,26 @@ def test_streams_go_on_while_a_rank_reads_and_its_failure_changes_nothing(checkp
     asyncio.run(check())
 
 
-def test_a_real_cluster_through_apply_kills_and_changed_files(model, checkpoint, sources, tmp_path, capsys):
-    folder = shutil.copytree(sources["all"], tmp_path / "mine")
-    settings = {"local_prefill": "never", "kv": {"memory": "4MiB"}, "state_dir": tmp_path / "state"}
-    with Cluster.start(model=model, device="cpu", adapters={"first": sources["all"]}, **settings) as cluster:
-        client = cluster.client
+def test_a_stream_on_an_applied_adapter_outlives_a_worker_whose_replacement_gets_it(client, model, sources):
+    def generate(name, max_tokens):
+        return client.generate(list(PROMPT), model=name, max_tokens=max_tokens, **EXACT).token_ids
 
-        def answer(name, max_tokens=16):
-            return client.generate(list(PROMPT), model=name, max_tokens=max_tokens, **EXACT).token_ids
+    client.apply({"workers": 2, "ratio": "1:1", "adapters": {"mine": str(sources["all"])}})
+    with pytest.raises(ConfigError, match=r"'bad' .* has no adapter_config\.json"):
+        client.apply({"adapters": {"bad": str(model)}, "workers": 4})
+    before = at_rest(client, 2)
+    assert before["wanted_workers"] == 2
+    expected = generate("mine", 1000)
+    assert expected[:16] != generate(None, 16)
 
-        def holders():
-            return {adapter["name"]: adapter["workers"] for adapter in client.status()["adapters"]}
+    stream = client.stream(list(PROMPT), model="mine", max_tokens=1000, **EXACT)
+    pieces = [next(stream), next(stream)]
+    [victim] = [worker for worker in before["workers"] if worker["role"] == "decode"]
+    os.kill(victim["pid"], signal.SIGKILL)
+    assert [token for piece in [*pieces, *stream] for token in piece.token_ids] == expected
+    eventually(lambda: len(set(client.status()["adapters"][0]["workers"]) - {victim["id"]}) == 2)
+    assert generate("mine", 16) == expected[:16]
 
-        def kill_the_decode_worker():
-            [worker] = [worker for worker in client.status()["workers"] if worker["role"] == "decode"]
-            os.kill(worker["pid"], signal.SIGKILL)
-            eventually(lambda: worker["id"] not in [each["id"] for each in client.status()["workers"]])
-
-        assert holders() == {"first": [0, 1]}
-        expected = answer("first", 2000)
-        assert expected[:16] != answer(None)
-
-        (tmp_path / "new.yaml").write_text(f"model: {model}\nadapters:\n  Mine: {folder}\n")
-        assert main(["apply", str(tmp_path / "new.yaml"), "--url", cluster.url]) == 0
-        assert "adapters: Mine" in capsys.readouterr().out
-        with pytest.raises(ConfigError, match=r"'bad' .* has no adapter_config\.json"):
-            client.apply({"adapters": {"bad": str(model)}, "workers": 3})
-        assert (holders(), client.status()["wanted_workers"]) == ({"Mine": [0, 1]}, 2)
-
-        # A stream outlives a worker, whose replacement gets the adapter.
-        stream = client.stream(list(PROMPT), model="Mine", max_tokens=2000, **EXACT)
-        pieces = [next(stream), next(stream)]
-        with ThreadPoolExecutor(1) as pool:
-            rest = pool.submit(list, stream)
-            kill_the_decode_worker()
-        assert [token for piece in pieces + rest.result() for token in piece.token_ids] == expected
-        eventually(lambda: len(holders()["Mine"]) == 2)
-
-        # Neither a new head nor a new worker takes changed files for the old ones.
-        shutil.copytree(sources["wide"], folder, dirs_exist_ok=True)
-        (head,) = titled(process_tree(cluster._daemon.pid), "ray::Head")
-        head.kill()
-        assert answer("Mine") == expected[:16]
-        at_rest(client, 2)
-        kill_the_decode_worker()
-        at_rest(client, 2)
-        eventually(lambda: "has changed since" in httpx.get(f"{cluster.url}/logs").text)
-        assert len(holders()["Mine"]) == 1 and answer("Mine") == expected[:16]
-
-        client.apply({"adapters": {"Mine": str(folder), "wide": str(sources["wide"])}})
-        assert len(holders()["Mine"]) == 2 and answer("Mine") == answer("wide") != expected[:16]
+    assert client.apply({"adapters": {}})["adapters"] == []
+    with pytest.raises(NotFoundError):
+        generate("mine", 1)

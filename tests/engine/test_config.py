@@ -39,7 +39,7 @@ def test_a_range_of_workers_and_an_automatic_ratio():
 
 def test_every_key_is_documented():
     documented = set(re.findall(r"^\| `([a-z_.]+)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
-    keys = {"workers"}
+    keys = {"workers", "adapters"}
     for name, value in Config(model="m", workers={"max": 2}).model_dump().items():
         keys |= {f"{name}.{key}" for key in value} if isinstance(value, dict) else {name}
     assert documented == keys

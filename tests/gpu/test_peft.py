@@ -12,7 +12,7 @@ from tests.engine.harness import opened, prompt, row, tables
 
 from .harness import assert_close, load
 
-TOKENS = prompt(5)  # the interpreter is slow
+TOKENS = prompt(10)  # the interpreter is slow, but transformers needs this many to take Phi's long rope
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
@@ -24,7 +24,7 @@ def test_two_adapters_in_one_batch(saved, gpu, family, tmp_path):
         peft_adapter(tmp_path / "some", model, TOKENS, seed=1, r=19, target_modules=["o_proj", "down_proj"]),
     ]
     adapters = open_adapters({name: str(tmp_path / name) for name in ("all", "some")}, table).values()
-    runner = load(model, dtype="float32", chunk_tokens=8)
+    runner = load(model, dtype="float32", chunk_tokens=18)
     runner.set_adapters({adapter.digest: read_adapter(adapter, table) for adapter in adapters})
     sequences = list(zip(adapters, tables(runner, len(TOKENS), len(TOKENS)), strict=True))
 
@@ -32,5 +32,5 @@ def test_two_adapters_in_one_batch(saved, gpu, family, tmp_path):
         rows = [replace(row(TOKENS, blocks, start, end), adapter=adapter.digest) for adapter, blocks in sequences]
         return runner.logits(StepPlan(tuple(rows))).unflatten(0, (2, -1))
 
-    assert_close(torch.cat([logits(0, 4), logits(4, 5)], dim=1), torch.stack(expected), "float32")
+    assert_close(torch.cat([logits(0, 9), logits(9, 10)], dim=1), torch.stack(expected), "float32")
     assert gpu is None or gpu.num_replays == 1

@@ -15,12 +15,12 @@ _Rank = Annotated[int, Meta(gt=0)]
 
 _PLAIN_LORA = "plain LoRA and rsLoRA"
 # The other ways to start an adapter rewrite the model's own weights, and the adapter is right only on top of those.
-_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 # These describe the training, or count only beside a setting that is refused.
 _WITHOUT_EFFECT = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "layers_pattern", "ensure_weight_tying", "runtime_config", "megatron_core"),
-    *("loftq_config", "eva_config", "corda_config", "qalora_group_size"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "qalora_group_size"),
 )
 _MEANINGS = {
     "alora_invocation_tokens": "aLoRA",

@@ -30,6 +30,7 @@ _KINDS = {  # by a part of the tensor's name
     "embed_tokens": "the embedding",
     "lm_head": "the head",
     ".experts": "experts",
+    "kv_b_proj": "the expansion of a latent",
     ".bias": "a bias",
 }
 

@@ -13,7 +13,7 @@ from kvbaton.engine.step import RunnerInfo
 from kvbaton.transfer.fetch.link import Endpoint
 
 OLD, NEW = (Adapter(digest, "folder", None, "/folder", {}) for digest in ("old", "new"))
-CONFIG = Config.parse({"model": "m", "workers": 2, "ratio": "colocated", "timeouts": {"silence_s": 1000}})
+CONFIG = Config.parse({"model": "m", "workers": 3, "ratio": "colocated", "timeouts": {"silence_s": 1000}})
 
 
 class Harness:
@@ -95,9 +95,7 @@ def test_a_replaced_adapter_is_held_while_a_request_needs_it(cluster):
     late = cluster.submit("old")  # it was parsed before the change
     cluster.wait(60)
     cluster.join(2)
-    assert [{adapter.digest for adapter in asked.adapters} for asked in cluster.asked.values()] == [
-        {"old", "new"}
-    ] * 3
+    assert [{adapter.digest for adapter in asked.adapters} for asked in cluster.asked.values()] == [{"old", "new"}] * 3
 
     cluster.router.cancel(late.id)
     cluster.wait(6)

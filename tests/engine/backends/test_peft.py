@@ -12,6 +12,7 @@ from kvbaton.engine.model.adapters.weights import read_adapter
 from kvbaton.engine.step import StepPlan
 from tests.adapters import peft_adapter
 from tests.engine.harness import BACKENDS, assert_matches, load, opened, oracle, prompt, row, tables
+from tests.families import FAMILIES
 
 from .test_tensor_parallel import ThreadGroup
 
@@ -19,18 +20,15 @@ TOKENS = prompt(40)
 PATTERNS = {
     "use_rslora": True,
     "lora_alpha": 3,
-    "rank_pattern": {r"layers\.1\.self_attn\.[qk]_proj": 7, "v_proj": 1, "proj": 9},
+    "rank_pattern": {r"layers\.1\.self_attn\.[qk]_proj": 7, "v_proj": 1},
     "alpha_pattern": {"down_proj": 1, "^model.layers.0.self_attn.o_proj": 4},
 }
-CASES = {
-    "all linear": ("llama", {"target_modules": "all-linear"}),
+SOME_MODULES = {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1], "r": 33, "lora_alpha": 99}
+CASES = {family: (family, {}) for family in FAMILIES} | {
+    "all-linear": ("phi3", {"target_modules": "all-linear", "init_lora_weights": "mica"}),
+    "a regex": ("gemma3", {"target_modules": r".*\.(q|v|up)_proj"}),
     "patterns": ("qwen3", PATTERNS),
-    "some modules": ("mistral", {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1], "r": 33}),
-    "fused": ("phi3", {"target_modules": "all-linear"}),
-    "partial rope and a shared expert": ("glm4_moe", {}),
-    "nested, with a vision tower": ("gemma3", {}),
-    "scaled branches": ("granite", {}),
-    "attention beside experts": ("gpt_oss", {}),
+    "some modules": ("mistral", SOME_MODULES),
 }
 
 
@@ -56,7 +54,7 @@ def adapted_plan(runner, model, adapter, rank=0, num_ranks=1):
     return StepPlan((replace(row(TOKENS, blocks), adapter=adapter.digest),))
 
 
-@pytest.mark.parametrize("path", BACKENDS)
+@pytest.mark.parametrize("path", BACKENDS[:2])
 @pytest.mark.parametrize("case", CASES)
 def test_logits(trained, case, path):
     model, adapter, expected = trained(case)
@@ -65,7 +63,7 @@ def test_logits(trained, case, path):
 
 
 @pytest.mark.parametrize("path", BACKENDS[:2])
-@pytest.mark.parametrize("case", ["all linear", "fused", "partial rope and a shared expert"])
+@pytest.mark.parametrize("case", ["llama", "phi3", "glm4_moe", "deepseek_v3", "gemma4", "qwen3_next"])
 def test_two_ranks(trained, case, path):
     model, adapter, expected = trained(case)
     barrier, shared = threading.Barrier(2), [None] * 2

@@ -60,7 +60,10 @@ def test_the_digest_follows_the_content_and_not_the_place(folder, table, tmp_pat
 
 def test_the_digest_that_caches_and_jobs_store_never_changes():
     factors = {"model.layers.0.mlp.up_proj": Factors(torch.ones(1, 2), torch.arange(3.0)[:, None])}
-    assert digest_of(factors, dict.fromkeys(factors, 2.0)) == "PINNED"
+    assert (
+        digest_of(factors, dict.fromkeys(factors, 2.0))
+        == "f1e65da18aa969276985037a5f404b2e5f64c20142ab4b173fe8f65c779eaae4"
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,10 +163,14 @@ def test_bad_tensors_are_named(folder, table, changes, message):
         open_one(folder, table)
 
 
-@pytest.mark.parametrize(("module", "message"), [("experts.0.up_proj", r"\(experts\)"), ("gate", r"mlp\.gate\.")])
-def test_experts_and_their_router_are_refused(saved, tmp_path, module, message):
-    table = opened(saved("qwen3_moe")).spec.tensors
-    change_tensors(random_adapter(tmp_path, table), {f"{LAYER}.mlp.{module}.lora_A.weight": torch.ones(4, 72)})
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [("mlp.experts.0.up_proj", r"\(experts\)"), ("mlp.gate", r"mlp\.gate\."), ("self_attn.kv_b_proj", "a latent")],
+)
+def test_matrices_that_cannot_be_adapted_are_refused(saved, tmp_path, module, message):
+    table = opened(saved("deepseek_v3")).spec.tensors
+    name = f"base_model.model.model.layers.1.{module}.lora_A.weight"
+    change_tensors(random_adapter(tmp_path, table), {name: torch.ones(4, 72)})
     with pytest.raises(StartError, match=message):
         open_one(tmp_path, table)
 
