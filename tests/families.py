@@ -92,7 +92,7 @@ FAMILIES = {
     "granite": GRANITE | BIASED | {"mlp_bias": True},
     "granitemoe": GRANITE | EXPERTS | {"tie_word_embeddings": True},
     "llama": BIASED | {"mlp_bias": True},
-    "mistral": {"sliding_window": 101},
+    "mistral": {"sliding_window": 151},
     "mistral3": ({"model_type": "mistral", "sliding_window": None}, {"model_type": "pixtral", **VISION}),
     "mixtral": EXPERTS,
     "phi3": {"hidden_size": 192, "head_dim": 32, "original_max_position_embeddings": 8, "rope_parameters": LONGROPE},
