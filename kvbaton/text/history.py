@@ -11,8 +11,21 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.errors import RequestError
+from .arguments import escaped
 from .conversation import Conversation, Tool, ToolCall, Turn
-from .tool_formats import GRANITE, HARMONY, MISTRAL, MISTRAL_ARGS, MISTRAL_CALL_ID, QWEN, ToolFormat
+from .tool_formats import (
+    DEEPSEEK,
+    DEEPSEEK_FENCED,
+    FUNCTOOLS,
+    GEMMA,
+    GRANITE,
+    HARMONY,
+    MISTRAL,
+    MISTRAL_ARGS,
+    MISTRAL_CALL_ID,
+    QWEN,
+    ToolFormat,
+)
 
 Render = Callable[[Conversation], str]  # raises RequestError if the template refuses
 
@@ -20,9 +33,11 @@ _TOOL_INSTRUCTIONS = """You can use these tools:
 {tools}
 
 To use one, answer in this form:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
-</tool_call>"""
+{example}"""
+_EXAMPLE_CALL = ToolCall("", "the tool's name", {"an argument": "its value"})
+
+# Each template of these formats wants a past call in a shape of its own, and shows any other wrongly or not at all.
+_ALWAYS_SPELT_OUT = (DEEPSEEK, DEEPSEEK_FENCED, FUNCTOOLS)
 
 _SAMPLE_TOOL = Tool("look_up", "Looks a word up.", {"type": "object", "properties": {}})
 _SAMPLE_WORDS = ("aardvark", "zebra")
@@ -33,7 +48,10 @@ class HistoryFitter:
         """`tool_format` is the template's own, if it has one that we know."""
         self._tool_format = tool_format
         takes_call = _takes(render, "", num_calls=1)
-        self._drops_calls = tool_format is GRANITE and not takes_call
+        self._spells_out_calls = tool_format in _ALWAYS_SPELT_OUT or (tool_format is GRANITE and not takes_call)
+        self.example_call: str | None = None  # ends the system message, if the tools have to be described there
+        if tool_format in (DEEPSEEK, DEEPSEEK_FENCED) and not _shows_tools(render):
+            self.example_call = _written([_EXAMPLE_CALL], tool_format)
         self._needs_single_calls = takes_call and not _takes(render, "", num_calls=2)
         self._needs_calls_alone = takes_call and not _takes(render, "Yes.", num_calls=1)
         self._needs_content = _takes(render, "Yes.", num_calls=0) and not _takes(render, "", num_calls=0)
@@ -44,8 +62,12 @@ class HistoryFitter:
         if self._tool_format is None:
             turns = _spell_out_tools(turns, tools)
             tools = ()
-        if self._drops_calls:
-            turns = [_spell_out_calls(turn, GRANITE) for turn in turns]
+        elif self._spells_out_calls:
+            turns = [_spell_out_calls(turn, self._tool_format) for turn in turns]
+        if tools and self.example_call is not None:
+            turns = _with_system_text(turns, _instructions(tools, self.example_call))
+        if self._tool_format is GEMMA:
+            turns = [_with_content_as_reasoning(turn) for turn in turns]
         if self._tool_format is HARMONY:
             turns = [_with_reasoning_as_content(turn) for turn in turns]
             tools = [replace(tool, description=tool.description or "") for tool in tools]  # its template needs one
@@ -96,6 +118,21 @@ def _takes(render: Render, content: str, num_calls: int) -> bool:
     return all(word in prompt for word in words)
 
 
+def _shows_tools(render: Render) -> bool:
+    try:
+        return _SAMPLE_TOOL.name in render(Conversation([Turn("user", "Is it a word?")], tools=[_SAMPLE_TOOL]))
+    except RequestError:
+        return False
+
+
+def _with_system_text(turns: Sequence[Turn], text: str) -> list[Turn]:
+    """`text` ends the system message, which is added if there is none."""
+    first, *rest = turns
+    if first.role == "system":
+        return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
+    return [Turn("system", text), *turns]
+
+
 def _with_content(turn: Turn) -> Turn:
     is_empty_answer = turn.role == "assistant" and not turn.content and not turn.tool_calls
     return replace(turn, content=" ") if is_empty_answer else turn
@@ -142,17 +179,37 @@ def _spell_out_tools(turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]
             plain.append(_spell_out_calls(turn, QWEN))
         previous_role = turn.role
     if tools:
-        listed = "\n".join(json.dumps(template_function(tool), ensure_ascii=False) for tool in tools)
+        instructions = _instructions(tools, _written([_EXAMPLE_CALL], QWEN))
         # The tools go into the first turn, whatever its role, as some templates refuse a system message.
-        plain[0] = replace(plain[0], content=f"{_TOOL_INSTRUCTIONS.format(tools=listed)}\n\n{plain[0].content}")
+        plain[0] = replace(plain[0], content=f"{instructions}\n\n{plain[0].content}")
     return plain
+
+
+def _instructions(tools: Sequence[Tool], example: str) -> str:
+    listed = "\n".join(json.dumps(template_function(tool), ensure_ascii=False) for tool in tools)
+    return _TOOL_INSTRUCTIONS.format(tools=listed, example=example)
 
 
 def _spell_out_calls(turn: Turn, form: ToolFormat) -> Turn:
     if not turn.tool_calls:
         return turn
-    calls = form.between.join(json.dumps(_template_call(call), ensure_ascii=False) for call in turn.tool_calls)
-    return Turn(turn.role, turn.content + form.begin + calls + form.end)
+    return Turn(turn.role, turn.content + _written(turn.tool_calls, form))
+
+
+def _written(calls: Sequence[ToolCall], form: ToolFormat) -> str:
+    """The calls as the model would write them, in a format whose arguments are JSON."""
+    written = [
+        form.head.replace("NAME", escaped(call.name)) + json.dumps(call.arguments, ensure_ascii=False) + form.tail
+        for call in calls
+    ]
+    return form.begin + form.between.join(written) + form.end
+
+
+def _with_content_as_reasoning(turn: Turn) -> Turn:
+    """Gemma's template puts a call's content after its result, and ends the turn that the model has yet to finish."""
+    if not turn.tool_calls or not turn.content:
+        return turn
+    return replace(turn, content="", reasoning="\n\n".join(filter(None, [turn.reasoning, turn.content.strip()])))
 
 
 def _with_reasoning_as_content(turn: Turn) -> Turn:

@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Mapping
 
-from .reasoning import CHANNELS, MISTRAL_THINK, THINK
+from llguidance import regex_to_lark
+
+from .reasoning import CHANNELS, THINK_TAGS
 from .tool_formats import CALL_ID_TAG, TOOL_TAGS
 
 ANY_TEXT = "(?s:.*)"
 
-_TAG = re.compile(f"({'|'.join(map(re.escape, (*TOOL_TAGS, *THINK.tags, *MISTRAL_THINK.tags, *CHANNELS.tags)))})")
+_TAG = re.compile(f"({'|'.join(map(re.escape, (*TOOL_TAGS, *THINK_TAGS, *CHANNELS.tags)))})")
 _CALL_ID = "/[a-zA-Z0-9]{9}/"
 
 
@@ -24,3 +26,17 @@ def literal(text: str, added_ids: Mapping[str, int]) -> str:
         if part == CALL_ID_TAG:
             terms.append(_CALL_ID)
     return " ".join(terms)
+
+
+def is_plain(text: str, added_ids: Mapping[str, int]) -> bool:
+    """Whether `text` has no added token in it.
+
+    Free text runs on into plain text that follows it, as llguidance's lexer takes the longest match. So the two have to
+    be one terminal, whereas an added token may be in none.
+    """
+    return not any(part in added_ids for part in _TAG.split(text))
+
+
+def without(text: str) -> str:
+    """A term to intersect with, which rules out whatever has `text` in it."""
+    return f"~/{ANY_TEXT}{regex_to_lark(re.escape(text), '')}{ANY_TEXT}/"

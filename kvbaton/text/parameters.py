@@ -25,8 +25,13 @@ def definitions(parameters: Schema) -> Schema:
 
 def alternatives(parameters: Schema, name: str) -> list[Schema]:
     """The schemas of which the argument must match one. Each has a single `type`, or none if any will do."""
+    return alternatives_of(properties(parameters).get(name), parameters)
+
+
+def alternatives_of(part: object, parameters: Schema) -> list[Schema]:
+    """The same for a part of `parameters` at any depth."""
     found: list[Schema] = []
-    branches = [properties(parameters).get(name)]
+    branches = [part]
     for _ in range(_MAX_BRANCHES):
         if not branches:
             break
@@ -53,6 +58,8 @@ def _branches(schema: Schema, parameters: Schema) -> list[Any]:
 
 
 def _referred(reference: object, parameters: Schema) -> object:
+    if reference == "#":
+        return parameters
     keyword, _, name = str(reference).removeprefix("#/").partition("/")
     defined = definitions(parameters).get(keyword)
     return defined.get(name) if isinstance(defined, dict) else None

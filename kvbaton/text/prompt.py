@@ -1,7 +1,8 @@
 """The one prompt builder: text or a conversation to token ids, for HTTP, the client and jobs alike.
 
 A prompt has at most one BOS, and a control token that a message spells out stays ordinary text. The exception is the
-think and tool tags in an assistant's content, which the model wrote as tokens and reads as tokens again.
+think and tool tags in an assistant's content, which the model wrote as tokens and reads as tokens again, and
+those in the example that teaches it to call a tool.
 """
 
 import inspect
@@ -14,12 +15,20 @@ from transformers.utils.chat_template_utils import encode_marked_chat, mark_cont
 from ..engine.errors import RequestError
 from .conversation import Conversation
 from .history import HistoryFitter, template_function, template_message
-from .reasoning import CHANNELS, MISTRAL_THINK, THINK, ReasoningFormat, Thinking, detect_reasoning_format
+from .reasoning import (
+    CHANNELS,
+    THINK,
+    THINK_TAGS,
+    ReasoningFormat,
+    Thinking,
+    detect_reasoning_format,
+    detect_requested_format,
+)
 from .tool_formats import QWEN, TOOL_TAGS, detect_tool_format
 from .vocabulary import Vocabulary
 
-_TAIL_TOKENS = 8  # enough of a prompt's end to hold a think tag and the line breaks after it
-_ASSISTANT_TAGS = frozenset({*THINK.tags, *MISTRAL_THINK.tags, *TOOL_TAGS})
+_TAIL_TOKENS = 16  # enough of a prompt's end to hold a think tag and the line breaks after it
+_ASSISTANT_TAGS = frozenset({*THINK_TAGS, *TOOL_TAGS})
 
 
 class Opening(NamedTuple):
@@ -43,9 +52,10 @@ class PromptBuilder:
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer)
         templates = tokenizer.chat_template or ""
         source = "".join(templates.values()) if isinstance(templates, dict) else templates
-        own_tool_format = detect_tool_format(source)
+        own_tool_format = detect_tool_format(source, self.vocabulary.added_ids)
         self.tool_format = own_tool_format or QWEN
         self.reasoning_format = detect_reasoning_format(source, self.vocabulary.added_ids)
+        self._requested_format = detect_requested_format(source)
         control_tokens = _control_tokens(self.vocabulary, tokenizer.chat_control_tokens or source)
         self._control_token = _any_of(control_tokens)
         self._control_token_of_assistant = _any_of(control_tokens - _ASSISTANT_TAGS)
@@ -88,7 +98,7 @@ class PromptBuilder:
     def opening(self, conversation: Conversation, prompt: Sequence[int]) -> Opening:
         """A template may open the reasoning itself, or close it unused, and so may a message that is continued."""
         start = self._continued_text(conversation, prompt)
-        form = self.reasoning_format
+        form = self._reasoning_format_for(conversation)
         if form is None:
             return Opening(Thinking.OVER, start)
         tail = self.vocabulary.decode(prompt[-_TAIL_TOKENS:]).rstrip()
@@ -101,6 +111,11 @@ class PromptBuilder:
         if tail.endswith(form.close) or start:
             return Opening(Thinking.OVER, start, form)
         return Opening(Thinking.POSSIBLE, "", form)
+
+    def _reasoning_format_for(self, conversation: Conversation) -> ReasoningFormat | None:
+        if self._requested_format is not None and _variables(conversation).get("thinking"):
+            return self._requested_format
+        return self.reasoning_format
 
     def _continued_text(self, conversation: Conversation, prompt: Sequence[int]) -> str:
         """The assistant's message that the prompt ends in, if any, as far as the prompt shows it."""
@@ -127,10 +142,14 @@ class PromptBuilder:
     def _mark_control_tokens(self, inputs: _TemplateInputs) -> _TemplateInputs:
         """Mark the control tokens that are to stay text, for `encode_marked_chat`."""
         messages = []
+        example = self._history.example_call
         for message in inputs.messages:
             marked = mark_control_tokens(message, self._control_token)
+            content = message["content"]
             if message["role"] == "assistant":
-                marked["content"] = mark_control_tokens(message["content"], self._control_token_of_assistant)
+                marked["content"] = mark_control_tokens(content, self._control_token_of_assistant)
+            elif message["role"] == "system" and example is not None and content.endswith(example):
+                marked["content"] = mark_control_tokens(content.removesuffix(example), self._control_token) + example
             messages.append(marked)
         return _TemplateInputs(messages, mark_control_tokens(inputs.variables, self._control_token))
 
@@ -138,7 +157,14 @@ class PromptBuilder:
 def _template_inputs(conversation: Conversation) -> _TemplateInputs:
     tools = [{"type": "function", "function": template_function(tool)} for tool in conversation.tools]
     messages = [template_message(turn) for turn in conversation.turns]
-    return _TemplateInputs(messages, {**conversation.template_variables, "tools": tools or None})
+    return _TemplateInputs(messages, {**_variables(conversation), "tools": tools or None})
+
+
+def _variables(conversation: Conversation) -> dict[str, Any]:
+    """DeepSeek's and Granite's templates know `enable_thinking` as `thinking`."""
+    given = conversation.template_variables
+    implied = {"thinking": given["enable_thinking"]} if "enable_thinking" in given else {}
+    return {**implied, **given}
 
 
 def _control_tokens(vocabulary: Vocabulary, named: Collection[str]) -> set[str]:

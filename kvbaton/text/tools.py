@@ -9,16 +9,16 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .arguments import ObjectReader, PairsReader
+from .arguments import ObjectReader, PairsReader, Read, Reader
+from .bare_keys import BareKeysReader
 from .conversation import Tool
 from .scanner import Scanner
-from .tool_formats import TOOL_TAGS, ToolFormat
+from .tool_formats import FRAME, BareKeys, Pairs, ToolFormat
 
 _MAX_HEAD_CHARS = 512  # no head is longer, which bounds the search after each token
-_ANY_TAG = "|".join(map(re.escape, TOOL_TAGS))
-_LEADING_PUNCTUATION = re.compile(rf'(?:{_ANY_TAG}|"id":\s*"\w*"|[\s,;\[\]}}])*')
+_LEADING_PUNCTUATION = re.compile(rf'(?:{FRAME}|"id":\s*"\w*"|[\s,;\[\]}}])*')
 _FREE_PARTS = re.compile(r"\s|(?<=\[CALL_ID\])\w+")  # what may differ between two heads for one tool
-_TRAILING_OPENER = re.compile(rf"(?:{_ANY_TAG})[\s\[]*$")
+_TRAILING_OPENER = re.compile(rf"(?:{FRAME})[\s\[]*$")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class ToolParser:
         self._num_start_chars = len(start)  # that have yet to come out as content, where they do not belong
         self._opener_scanner: Scanner | None = Scanner(tool_format.openers)  # None once the calls have begun
         self._held = ""  # the text since the opener, or since the last call's arguments
-        self._arguments: ObjectReader | PairsReader | None = None
+        self._arguments: Reader | None = None
+        self._stopped = False
 
     @property
     def in_call(self) -> bool:
@@ -58,8 +59,8 @@ class ToolParser:
 
     @property
     def done(self) -> bool:
-        """Whether the model has made the only call that it may."""
-        return not self._parallel and self.num_calls > 0 and not self.in_call
+        """Whether the model has made the only call that it may, or has said that it awaits the results."""
+        return self._stopped or (not self._parallel and self.num_calls > 0 and not self.in_call)
 
     def feed(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
         """Return the new content and the new pieces of calls. A call that the prompt began is returned whole."""
@@ -84,10 +85,21 @@ class ToolParser:
 
         prose, pieces = self._read_calls(text)
         content += prose
-        if last:
-            pieces += self._take_unusual_calls()
-            if not self._holds_cut_markup():
-                content += _prose(self._held) if self.num_calls else self._held
+        if last or self._stopped:
+            held_content, held_pieces = self._flush()
+            return content + held_content, pieces + held_pieces
+        return content, pieces
+
+    def _flush(self) -> tuple[str, list[CallPiece]]:
+        """Return the content and the pieces of calls that were held back for what might follow."""
+        if self._arguments is not None:
+            read = self._arguments.flush()
+            return read.stray, self._pieces(None, read)
+        pieces = self._take_unusual_calls()
+        content = _prose(self._held) if self.num_calls else self._held
+        if self._holds_cut_markup():
+            content = ""
+        self._held = ""
         return content, pieces
 
     def _holds_cut_markup(self) -> bool:
@@ -103,13 +115,18 @@ class ToolParser:
     def _read_calls(self, text: str) -> tuple[str, list[CallPiece]]:
         """Return the prose between calls, and the calls' pieces."""
         prose = ""
-        pieces = []
+        pieces: list[CallPiece] = []
         while text and not self.done:
             name = None
             if self._arguments is None:
                 search_from = max(0, len(self._held) - _MAX_HEAD_CHARS)
                 self._held += text
                 head = self._find_head(search_from)
+                stop = self._find_stop(search_from, len(self._held) if head is None else head.start())
+                if stop is not None:
+                    self._held = self._held[:stop]
+                    self._stopped = True
+                    break
                 if head is None:
                     break
                 name = _tool_name(head)
@@ -118,17 +135,31 @@ class ToolParser:
                 self._held = ""
                 self.num_calls += 1
                 self._arguments = self._reader_for(self._tools[name])
-            arguments, rest = self._arguments.read(text)
-            if name or arguments:
-                pieces.append(CallPiece(self.num_calls - 1, name, arguments))
-            if rest is not None:
+            read = self._arguments.read(text)
+            prose += read.stray
+            pieces += self._pieces(name, read)
+            if read.rest is not None:
                 self._arguments = None
-            text = rest or ""
+            text = read.rest or ""
         return prose, pieces
 
-    def _reader_for(self, tool: Tool) -> ObjectReader | PairsReader:
-        pairs = self._format.pairs
-        return ObjectReader() if pairs is None else PairsReader(pairs, tool.parameters or {})
+    def _pieces(self, name: str | None, read: Read) -> list[CallPiece]:
+        return [CallPiece(self.num_calls - 1, name, read.arguments)] if name or read.arguments else []
+
+    def _reader_for(self, tool: Tool) -> Reader:
+        match self._format.notation:
+            case Pairs() as pairs:
+                return PairsReader(pairs, tool.parameters or {})
+            case BareKeys() as bare_keys:
+                return BareKeysReader(bare_keys)
+            case None:
+                return ObjectReader()
+
+    def _find_stop(self, start: int, end: int) -> int | None:
+        if self._format.stop is None or not self.num_calls:
+            return None
+        place = self._held.find(self._format.stop, start, end)
+        return None if place < 0 else place
 
     def _find_head(self, start: int) -> re.Match[str] | None:
         for head in self._format.head_pattern.finditer(self._held, start):
