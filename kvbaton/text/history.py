@@ -13,6 +13,7 @@ from typing import Any
 from ..engine.errors import RequestError
 from .arguments import escaped
 from .conversation import Conversation, Tool, ToolCall, Turn
+from .reasoning import MISTRAL_THINK, ReasoningFormat
 from .tool_formats import (
     DEEPSEEK,
     DEEPSEEK_FENCED,
@@ -40,15 +41,21 @@ _EXAMPLE_CALL = ToolCall("", "the tool's name", {"an argument": "its value"})
 _ALWAYS_SPELT_OUT = (DEEPSEEK, DEEPSEEK_FENCED, FUNCTOOLS)
 
 _SAMPLE_TOOL = Tool("look_up", "Looks a word up.", {"type": "object", "properties": {}})
+_UNDESCRIBED_TOOL = replace(_SAMPLE_TOOL, description=None)
+_SAMPLE_QUESTION = Turn("user", "Is it a word?")
 _SAMPLE_WORDS = ("aardvark", "zebra")
 
 
 class HistoryFitter:
-    def __init__(self, tool_format: ToolFormat | None, render: Render) -> None:
-        """`tool_format` is the template's own, if it has one that we know."""
+    def __init__(
+        self, tool_format: ToolFormat | None, reasoning_format: ReasoningFormat | None, render: Render
+    ) -> None:
+        """The formats are the template's own, if it has ones that we know."""
         self._tool_format = tool_format
         takes_call = _takes(render, "", num_calls=1)
         self._spells_out_calls = tool_format in _ALWAYS_SPELT_OUT or (tool_format is GRANITE and not takes_call)
+        self._spells_out_reasoning = reasoning_format is MISTRAL_THINK and not _shows_reasoning(render)
+        self._needs_descriptions = _takes_tool(render, _SAMPLE_TOOL) and not _takes_tool(render, _UNDESCRIBED_TOOL)
         self.example_call: str | None = None  # ends the system message, if the tools have to be described there
         if tool_format in (DEEPSEEK, DEEPSEEK_FENCED) and not _shows_tools(render):
             self.example_call = _written([_EXAMPLE_CALL], tool_format)
@@ -66,15 +73,19 @@ class HistoryFitter:
             turns = [_spell_out_calls(turn, self._tool_format) for turn in turns]
         if tools and self.example_call is not None:
             turns = _with_system_text(turns, _instructions(tools, self.example_call))
+            tools = ()
         if self._tool_format is GEMMA:
             turns = [_with_content_as_reasoning(turn) for turn in turns]
         if self._tool_format is HARMONY:
             turns = [_with_reasoning_as_content(turn) for turn in turns]
-            tools = [replace(tool, description=tool.description or "") for tool in tools]  # its template needs one
+        if self._needs_descriptions:
+            tools = [replace(tool, description=tool.description or "") for tool in tools]
         if self._needs_single_calls:
             turns = _one_call_a_turn(turns)
         if self._needs_calls_alone:
             turns = [replace(turn, content="") if turn.tool_calls else turn for turn in turns]
+        if self._spells_out_reasoning:
+            turns = [_with_reasoning_in_tags(turn, MISTRAL_THINK) for turn in turns]
         if self._needs_content:
             num_ended = len(turns) - conversation.continue_final_message
             turns = [*map(_with_content, turns[:num_ended]), *turns[num_ended:]]
@@ -109,20 +120,29 @@ def _takes(render: Render, content: str, num_calls: int) -> bool:
     words = _SAMPLE_WORDS[:num_calls]
     calls = [ToolCall(f"{index:09}", _SAMPLE_TOOL.name, {"word": word}) for index, word in enumerate(words)]
     results = [Turn("tool", "Found.", tool_call_id=call.id) for call in calls]
-    question = Turn("user", "Is it a word?")
-    turns = [question, Turn("assistant", content, tool_calls=calls), *(results or [question])]
-    try:
-        prompt = render(Conversation(turns, tools=[_SAMPLE_TOOL] if calls else ()))
-    except RequestError:
-        return False
-    return all(word in prompt for word in words)
+    turns = [_SAMPLE_QUESTION, Turn("assistant", content, tool_calls=calls), *(results or [_SAMPLE_QUESTION])]
+    return _shows(render, Conversation(turns, tools=[_SAMPLE_TOOL] if calls else ()), words)
+
+
+def _takes_tool(render: Render, tool: Tool) -> bool:
+    return _shows(render, Conversation([_SAMPLE_QUESTION], tools=[tool]), words=())
 
 
 def _shows_tools(render: Render) -> bool:
+    return _shows(render, Conversation([_SAMPLE_QUESTION], tools=[_SAMPLE_TOOL]), [_SAMPLE_TOOL.name])
+
+
+def _shows_reasoning(render: Render) -> bool:
+    answer = Turn("assistant", "Yes.", reasoning=" ".join(_SAMPLE_WORDS))
+    return _shows(render, Conversation([_SAMPLE_QUESTION, answer], add_generation_prompt=False), _SAMPLE_WORDS)
+
+
+def _shows(render: Render, sample: Conversation, words: Sequence[str]) -> bool:
     try:
-        return _SAMPLE_TOOL.name in render(Conversation([Turn("user", "Is it a word?")], tools=[_SAMPLE_TOOL]))
+        prompt = render(sample)
     except RequestError:
         return False
+    return all(word in prompt for word in words)
 
 
 def _with_system_text(turns: Sequence[Turn], text: str) -> list[Turn]:
@@ -213,10 +233,20 @@ def _with_content_as_reasoning(turn: Turn) -> Turn:
 
 
 def _with_reasoning_as_content(turn: Turn) -> Turn:
-    """gpt-oss must see the reasoning that led to a call, and its template takes a call's content for that."""
+    """gpt-oss must see the reasoning that led to a call, and its template takes a call's content for that.
+
+    The template refuses a call that has both.
+    """
     if not turn.tool_calls or not turn.reasoning:
         return turn
-    return replace(turn, content="\n\n".join(filter(None, [turn.reasoning, turn.content])))
+    return replace(turn, content="\n\n".join(filter(None, [turn.reasoning, turn.content])), reasoning=None)
+
+
+def _with_reasoning_in_tags(turn: Turn, form: ReasoningFormat) -> Turn:
+    """Mistral's templates look for reasoning only in a message's content."""
+    if not turn.reasoning:
+        return turn
+    return replace(turn, content=form.open + turn.reasoning + form.close + turn.content, reasoning=None)
 
 
 def _with_short_ids(turn: Turn) -> Turn:

@@ -1,5 +1,7 @@
 """The rule that holds arguments to a tool's schema, where a format writes them as `Pairs` and not as JSON."""
 
+import json
+
 from .argument_rules import OF_OBJECTS, ArgumentRules
 from .parameters import Schema, alternatives, properties
 from .tool_formats import Pairs
@@ -12,14 +14,26 @@ def pairs_rule(pairs: Pairs, rules: ArgumentRules) -> str:
     required = parameters.get("required")
     terms = []
     for key in properties(parameters):
-        values = " | ".join(_value(schema, pairs.value_end, rules) for schema in alternatives(parameters, key))
+        values = " | ".join(_value(schema, pairs, rules) for schema in alternatives(parameters, key))
         pair = rules.add(f"{rules.literal(pairs.key.replace('KEY', key))} ({values})")
         terms.append(pair if isinstance(required, list) and key in required else f"{pair}?")
     return " ".join([*terms, rules.literal(pairs.end)])
 
 
-def _value(schema: Schema, end: str, rules: ArgumentRules) -> str:
+def _value(schema: Schema, pairs: Pairs, rules: ArgumentRules) -> str:
     """A value and its end."""
     if schema.get("type") == "string":
-        return rules.bare_string(schema, end)
-    return f"{rules.json_value(schema)} {rules.literal(end)}"
+        return rules.bare_string(schema, pairs.value_end)
+    spellings = [rules.json_value(schema)]
+    if pairs.python_constants:
+        spellings += [json.dumps(repr(constant)) for constant in _constants(schema)]
+    return f"({' | '.join(spellings)}) {rules.literal(pairs.value_end)}"
+
+
+def _constants(schema: Schema) -> list[bool | None]:
+    """Which of true, false and null the schema names as allowed."""
+    if schema.get("type") == "null":
+        return [None]
+    if schema.get("type") == "boolean":
+        return [value for value in (True, False) if value in schema.get("enum", [value])]
+    return []

@@ -63,7 +63,9 @@ class PromptBuilder:
         # A request must not reach these through its template variables: `chat_template` would run its own Jinja.
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved_variables = frozenset(parameters) - {"documents"}
-        self._history = HistoryFitter(own_tool_format, lambda sample: self._render(sample, _template_inputs(sample)))
+        self._history = HistoryFitter(
+            own_tool_format, self.reasoning_format, lambda sample: self._render(sample, _template_inputs(sample))
+        )
 
     def from_text(self, text: str, limit: int, *, add_special_tokens: bool = True) -> list[int]:
         token_ids = self.vocabulary.encode(text, limit, add_special_tokens=add_special_tokens)

@@ -39,6 +39,7 @@ class Pairs:
     key_pattern: re.Pattern[str]  # finds that, however it is spaced
     value_end: str
     end: str
+    python_constants: bool = False  # the template shows the model `True` for `true`, and so on
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ QWEN_XML = replace(
         key_pattern=re.compile(r"<parameter=([^<>]*)>(?:\n|(?=[^\n]))"),
         value_end="\n</parameter>",
         end="\n</function>",
+        python_constants=True,
     ),
 )
 LLAMA = ToolFormat(("<|python_tag|>", "{"), head='{"name": "NAME", "parameters": ', between="; ", bare=True)
@@ -143,6 +145,8 @@ _FORMAT_OF_SIGNS = {
     ("<tool_call>", "<arg_key>"): GLM,
     ("<tool_call>", "<function=", "<parameter="): QWEN_XML,
     ("<function=",): None,
+    ("<invoke name=",): None,
+    ("<tool_calls>",): None,
     (CALL_ID_TAG,): MISTRAL_CALL_ID,
     ("[ARGS]",): MISTRAL_ARGS,
     ("[TOOL_CALLS]",): MISTRAL,

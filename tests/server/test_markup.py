@@ -102,6 +102,23 @@ def test_a_strict_tool_forbids_other_values(servers, family, schema, written):
     assert "error" in served.post(messages=USER, tools=saving(schema, strict=True)).json()
 
 
+def test_a_grammar_allows_the_python_constants_that_qwen_s_template_shows(servers):
+    served = servers("qwen-xml")
+    tools = saving({"enum": [True, None]}, strict=True)
+    for written, value in ("True", True), ("true", True), ("None", None):
+        served.say(WRITE["qwen-xml"].format(written))
+        [(_, arguments)] = calls_of(served.both_ways(messages=USER, tools=tools))
+        assert json.loads(arguments) == {"it": value}
+    served.say(WRITE["qwen-xml"].format("False"))
+    assert "error" in served.post(messages=USER, tools=tools).json()
+
+
+def test_a_template_that_needs_descriptions_takes_a_tool_without_one(servers):
+    hermes = servers("hermes")
+    hermes.post(messages=USER, tools=TOOLS, max_tokens=1)
+    assert hermes.prompt_text() == "Use: The sky nowUse: "
+
+
 def test_a_strict_tool_is_refused_for_what_cannot_be_enforced(servers):
     response = servers("glm").post(messages=USER, tools=saving({"type": "string", "format": "date"}, strict=True))
     assert response.status_code == 400 and "`format`" in response.json()["error"]["message"]
@@ -156,6 +173,8 @@ def test_harmony_that_is_cut_short_or_has_no_header_leaves_no_markup(servers):
     [
         ("granite", f'assistant <|tool_call|>[{{"name": "weather", "arguments": {ARGUMENTS}}}]'),
         ("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant to=functions.weather"),
+        ("harmony-strict", "HelloHm."),
+        ("mistral-thinking", "|assistant [THINK]Hm.[/THINK]"),
     ],
 )
 def test_a_past_call_is_shown_as_the_model_wrote_it(servers, family, shown):

@@ -26,12 +26,21 @@ GRANITE_THINKING = (
     "{# <|tool_call|> <|start_of_role|> #}{{ tools | tojson }}"
     "{% if thinking %}Use <think></think>, then <response></response>.{% endif %}" + PLAIN_TURNS
 )
+# It refuses a call that has both content and reasoning.
+HARMONY = """{# <|channel|> <|end|> functions. #}{{ tools | tojson }}{% for message in messages %}
+{%- if message.tool_calls and message.content and message.reasoning_content %}{{ raise_exception("both") }}{% endif %}
+{{- message.content }}{{ message.tool_calls or "" }}{% endfor %}"""
+MISTRAL_THINKING = "{# [TOOL_CALLS] [ARGS] [THINK][/THINK] #}{{ tools | tojson }}" + PLAIN_TURNS
+HERMES = '{# <tool_call> #}{% for tool in tools or [] %}{{ "Use: " + tool.function.description }}{% endfor %}'
 
 FAMILIES = {  # template, added tokens, special tokens
     "gemma": (GEMMA, [], GEMMA_TAGS),
     "deepseek": (DEEPSEEK, [*DEEPSEEK_TAGS, "<think>", "</think>"], []),
     "deepseek-fenced": (DEEPSEEK_FENCED, ["<think>", "</think>"], DEEPSEEK_TAGS),
     "deepseek-distilled": (DEEPSEEK_FENCED, ["<think>", "</think>"], []),
+    "harmony-strict": (HARMONY, [], ["<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>"]),
+    "hermes": (HERMES, [], []),
+    "mistral-thinking": (MISTRAL_THINKING, [], ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]),
     "functools": (FUNCTOOLS, [], []),
     "granite-thinking": (GRANITE_THINKING, [], ["<|tool_call|>", "<|start_of_role|>"]),
 }

@@ -7,7 +7,7 @@ import pytest
 
 from kvbaton.text.conversation import Tool
 from kvbaton.text.reasoning import GEMMA_THOUGHT, THINK_AND_RESPOND, ReasoningParser, Thinking
-from kvbaton.text.tool_formats import DEEPSEEK, DEEPSEEK_FENCED, FUNCTOOLS, GEMMA, GLM, QWEN_XML
+from kvbaton.text.tool_formats import DEEPSEEK, DEEPSEEK_FENCED, FUNCTOOLS, GEMMA, GLM, QWEN_XML, detect_tool_format
 from kvbaton.text.tools import ToolParser
 from tests.text.stand_ins import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEPARATOR
 
@@ -61,6 +61,11 @@ def read_calls(form, text):
 def test_gemma_s_arguments_become_json(written, value):
     content, [(name, arguments)] = read_calls(GEMMA, f"<|tool_call>call:get-all.v2{written}<tool_call|>")
     assert (content, name, json.loads(arguments)) == ("", "get-all.v2", value)
+
+
+@pytest.mark.parametrize("template", ["tools ipython <tool_calls>", "tools <tool_call> <invoke name="])
+def test_a_template_with_a_known_sign_among_unknown_ones_has_no_format(template):
+    assert detect_tool_format(template, added_tokens=()) is None
 
 
 def test_gemma_s_strings_stream():
