@@ -1,21 +1,25 @@
 """How closely a cluster, through a handoff, follows transformers in float32 on passages of a text.
 
 Each passage is scored and then continued greedily. Transformers reads the passage and that continuation, so one
-differing token does not lead to others.
+differing token does not lead to others. It also reads them with its own keys and values rounded to bfloat16, which shows
+how much of a difference any engine with such KV has.
 """
 
 import argparse
 import math
 import re
 import tempfile
+from itertools import chain
 from pathlib import Path
 from statistics import mean
 
 import httpx
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kvbaton import Cluster
+from kvbaton.planner.report import align
 
 
 def passages_of(text: str, model: str, count: int, length: int) -> list[list[int]]:
@@ -37,6 +41,21 @@ def answer(url: str, passage: list[int], num_tokens: int) -> tuple[list[float], 
     return choice["logprobs"]["token_logprobs"][1 : len(passage)], choice["token_ids"]
 
 
+def attend_to_rounded_kv(module, queries, keys, values, *args, **kwargs):
+    return sdpa_attention_forward(module, queries, keys.bfloat16().float(), values.bfloat16().float(), *args, **kwargs)
+
+
+def read(network, passages: list[list[int]], continuations: list[list[int]]) -> tuple[list[float], list[int]]:
+    """The logprobs of all the passages, and the likeliest token at each place of their continuations."""
+    logprobs, likeliest = [], []
+    for passage, continuation in zip(passages, continuations, strict=True):
+        token_ids = torch.tensor(passage + continuation)
+        predicted = network(token_ids[None, :-1], use_cache=False).logits[0].log_softmax(-1)
+        logprobs += predicted.gather(1, token_ids[1:, None])[: len(passage) - 1, 0].tolist()
+        likeliest += predicted.argmax(-1)[len(passage) - 1 :].tolist()
+    return logprobs, likeliest
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -56,16 +75,20 @@ def main() -> None:
         answers = [answer(cluster.url, passage, options.answer_tokens) for passage in passages]
 
     network = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    ours, theirs, agreements = [], [], []
-    for passage, (logprobs, continuation) in zip(passages, answers, strict=True):
-        token_ids = torch.tensor(passage + continuation)
-        predicted = network(token_ids[None, :-1], use_cache=False).logits[0].log_softmax(-1)
-        ours += logprobs
-        theirs += predicted.gather(1, token_ids[1:, None])[: len(logprobs), 0].tolist()
-        agreements += (predicted.argmax(-1) == token_ids[1:])[len(logprobs) :].tolist()
-    print(f"perplexity: {math.exp(-mean(ours)):.3f}, and {math.exp(-mean(theirs)):.3f} in transformers")
-    print(f"a token's logprob differs by {mean(abs(a - b) for a, b in zip(ours, theirs, strict=True)):.4f} on average")
-    print(f"{sum(agreements)} of {len(agreements)} chosen tokens are transformers' choice too")
+    continuations = [continuation for _, continuation in answers]
+    results = {"float32": read(network, passages, continuations)}
+    AttentionInterface.register("rounded", attend_to_rounded_kv)
+    network.set_attn_implementation("rounded")
+    results["float32 with bfloat16 KV"] = read(network, passages, continuations)
+    results["kvbaton"] = [value for logprobs, _ in answers for value in logprobs], list(chain(*continuations))
+
+    exact_logprobs, exact_tokens = results["float32"]
+    rows = [["", "perplexity", "mean difference in a logprob", "same choices"]]
+    for name, (logprobs, tokens) in results.items():
+        difference = mean(abs(found - exact) for found, exact in zip(logprobs, exact_logprobs, strict=True))
+        num_same = sum(found == exact for found, exact in zip(tokens, exact_tokens, strict=True))
+        rows.append([name, f"{math.exp(-mean(logprobs)):.3f}", f"{difference:.4f}", f"{num_same} of {len(tokens)}"])
+    print(align(rows))
 
 
 if __name__ == "__main__":

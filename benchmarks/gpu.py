@@ -57,8 +57,8 @@ TINY = Scale(llama(256, 64, 128, 4, 2, 2), prompts=(24,), context=8, num_steps=8
 class GivenWeights(dict):
     """Stands in for a checkpoint's files. It lets go of what is read, so the GPU never holds the model twice."""
 
-    def read(self, tensor: TensorSpec) -> torch.Tensor:
-        return self.pop(tensor.name)
+    def read(self, tensor: TensorSpec, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self.pop(tensor.name).to(dtype=dtype)
 
     def identity(self) -> str:
         return "random"

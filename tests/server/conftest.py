@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from kvbaton.engine.model.checkpoint import open_checkpoint
 from tests.checkpoints import CHAT_TEMPLATE, tiny_checkpoint
 from tests.server.harness import SMOL, Served
+from tests.text import stand_ins
 
 # Each stands for a family's template: it has that family's tags, and shows all that it is given.
 SHOW_ALL = "{{ tools | tojson }}{{ messages | tojson }}"
@@ -48,6 +49,7 @@ HARMONY_TAGS = ["<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|messa
 GLM_TAGS = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 QWEN_TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 FAMILIES = {  # template, added tokens, special tokens
+    **stand_ins.FAMILIES,
     "plain": (CHAT_TEMPLATE, [], []),
     "qwen": (QWEN3, QWEN_TAGS, []),
     "qwen-history": (QWEN3_HISTORY, QWEN_TAGS, []),

@@ -5,7 +5,6 @@ import json
 import jsonschema
 import pytest
 
-from tests.server.conftest import FAMILIES
 from tests.server.harness import USER, calls_of
 from tests.server.test_tools import (
     ARGUMENTS,
@@ -19,10 +18,7 @@ from tests.server.test_tools import (
     schema_format,
     tool,
 )
-from tests.text import stand_ins
 from tests.text.stand_ins import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEPARATOR
-
-FAMILIES.update(stand_ins.FAMILIES)
 
 WRITE = {
     "glm": "<tool_call>save\n<arg_key>it</arg_key>\n<arg_value>{}</arg_value>\n</tool_call>",

@@ -54,7 +54,7 @@ def test_ranks_hold_whole_heads_and_neighbours_share_a_kv_head(tmp_path):
     tensors = checkpoint.spec.tensors.layers[1]
     whole = {key: WeightReader(checkpoint, torch.float32).read(tensor) for key, tensor in tensors.items()}
     for rank, kv_head in enumerate([0, 0, 1, 1]):
-        assert Shard.of(checkpoint.spec, rank, 4).kv_heads == range(kv_head, kv_head + 1)
+        assert Shard.of(checkpoint.spec, rank, 4).attentions[1].num_kv_heads == 1
         reader = WeightReader(checkpoint, torch.float32, rank, 4)
         expected = {
             "q_proj.bias": whole["q_proj.bias"].chunk(4)[rank],

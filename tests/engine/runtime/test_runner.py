@@ -90,7 +90,7 @@ def test_a_slow_backend_is_announced(llama, tmp_path):
     for runner, reason in [
         (load(llama, None), "compiler"),
         (load(llama, NATIVE[0], dtype="float32"), "float32"),
-        (load(tiny_checkpoint(tmp_path, head_dim=258), NATIVE[0]), "head_dim"),
+        (load(tiny_checkpoint(tmp_path, head_dim=578), NATIVE[0]), "head_dim"),
     ]:
         (notice,) = runner.info.notices
         assert runner.info.backend == "reference" and "slow" in notice and reason in notice
