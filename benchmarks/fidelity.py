@@ -1,8 +1,8 @@
 """How closely a cluster, through a handoff, follows transformers in float32 on passages of a text.
 
 Each passage is scored and then continued greedily. Transformers reads the passage and that continuation, so one
-differing token does not lead to others. It also reads them with its own keys and values rounded to bfloat16, which shows
-how much of a difference any engine with such KV has.
+differing token does not lead to others. It also reads them with its own keys and values rounded to bfloat16, which
+shows how much of a difference any engine with such KV has.
 """
 
 import argparse

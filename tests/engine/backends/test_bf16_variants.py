@@ -71,12 +71,14 @@ def test_attention(variants, queries, kv):
     pool = numbers(rng, kv, 20, 2 * 32 * 32).bfloat16()
     x = numbers(rng, queries, 640, 3 * 32)
     positions = np.arange(640, dtype=np.int32)
-    layer = KvLayer(AttentionShape(num_heads=3, num_kv_heads=1, head_dim=32, window=640))
+    layer = KvLayer(AttentionShape(num_heads=3, num_kv_heads=1, head_dim=32, window=640, score_divisor=32**0.5))
     outs = [torch.empty_like(x) for _ in variants]
     for native, out in zip(variants, outs, strict=True):
         engine = native.create(PATH, 2)
         native.add_rope(engine, np.ones(16, np.float32), 1.0)
         native.attach(engine, pool.data_ptr(), len(pool), pool[0].nbytes, 32)
-        native.prepare(engine, positions, positions, np.array([0, 640], np.int32), positions[:20], positions)
+        native.prepare(
+            engine, positions, positions, np.array([0, 640], np.int32), positions[:20], positions, b"", b"", 1
+        )
         native.run(engine, pack_op(Kind.ATTEND, x, out, layer=layer), len(x))
     assert_same_bits(*outs)
