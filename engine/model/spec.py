@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from ..errors import StartError
+from .formats import Format, Scheme
 from .tensors import TensorTable
 
 
@@ -206,6 +208,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # a logit x then becomes cap * tanh(x / cap)
     groups_layers: bool = True  # sliding layers beside full ones get blocks of their own, as kv/layout.py says
+    scheme: Scheme | None = None  # if any weights are quantized
 
     @property
     def attentions(self) -> tuple[AttentionSpec, ...]:
@@ -243,6 +246,18 @@ class ModelSpec:
             return replace(own, window=min(own.window or window, window), sink_tokens=sink_tokens)
 
         return replace(self, layers=tuple(layer.with_attention(narrow) for layer in self.layers))
+
+    def quantized(self, quantization: str) -> Self:
+        """The model as that key of the config makes it."""
+        if quantization == "auto":
+            return self
+        if self.scheme is None:
+            return replace(self, scheme=Scheme.at_load(Format(quantization)))
+        if self.scheme.format != quantization:
+            raise StartError(
+                f"quantization is {quantization}, but the checkpoint is already {self.scheme}: set quantization to auto"
+            )
+        return self
 
     def limited(self, max_model_len: int | None) -> Self:
         """The model with the ropes that suit `max_model_len`."""
