@@ -60,6 +60,8 @@ class GivenWeights(dict):
     def read(self, tensor: TensorSpec, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self.pop(tensor.name).to(dtype=dtype)
 
+    read_matrix = read
+
     def identity(self) -> str:
         return "random"
 

@@ -60,6 +60,15 @@ def _parse_size(value: Any) -> Any:
     return int(float(match["number"]) * _UNIT_BYTES[match["unit"]])
 
 
+def _parse_quantization(value: Any) -> Any:
+    value = _lowercase(value)
+    if isinstance(value, str) and value.startswith(
+        ("awq", "gptq", "compressed-tensors", "mxfp4")
+    ):  # as vLLM takes them
+        raise ValueError("names a checkpoint's own method, which 'auto' reads from its config.json")
+    return value
+
+
 def _parse_ratio(value: Any) -> Any:
     value = _lowercase(value)
     if value in (None, COLOCATED, AUTO):
@@ -217,6 +226,7 @@ class Config(Section):
     ratio: Annotated[str | None, BeforeValidator(_parse_ratio)] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_lowercase)] = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_lowercase)] = "auto"
+    quantization: Annotated[Literal["auto", "int8", "int4", "fp8"], BeforeValidator(_parse_quantization)] = "auto"
     attention: Annotated[Literal["auto", "flash-attn", "flash-attn-4", "triton"], BeforeValidator(_lowercase)] = "auto"
     tensor_parallel: Count = 1
     max_model_len: AutoCount = None

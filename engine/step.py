@@ -129,6 +129,7 @@ class RunnerInfo(Struct, frozen=True):
     turn_end_ids: frozenset[int] = frozenset()  # the tokens that end a message, where such a state is worth caching
     num_shared_cores: int = 0  # that it and its neighbours take turns on. Its step costs are then for all of them
     notices: tuple[str, ...] = ()  # what start-up should tell the user, such as a slow fallback
+    weights: str = "bfloat16"  # as shown to users, such as "int4 (awq)"
     num_layers: int = 1
     num_residual_blocks: int = 0  # that hold the residuals of one block's tokens; 0 if not even one token's fit a block
     vocab_size: int = 1

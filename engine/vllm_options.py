@@ -46,7 +46,6 @@ ADVICE = {
     "max_lora_rank": _ADAPTERS,
     "max_loras": _ADAPTERS,
     "pipeline_parallel_size": "pipeline parallelism is not supported: use `tensor_parallel`",
-    "quantization": "quantized weights are not supported; `kv.dtype` quantizes KV",
     "reasoning_parser": "none is needed: reasoning is split off when the chat template has <think> tags",
     "scheduling_policy": "none is needed: a request's `priority` is always honoured",
     "seed": "give each request its own `seed`",

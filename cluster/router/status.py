@@ -67,6 +67,7 @@ def _describe_worker(worker: WorkerState) -> dict[str, Any]:
         "node": worker.endpoint.rendezvous[0],
         "pid": worker.pid,
         "backend": worker.info.backend,
+        "weights": worker.info.weights,
         "running": stats.num_running,
         "waiting": stats.num_waiting,
         "preemptions": stats.num_preemptions,

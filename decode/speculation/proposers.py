@@ -26,9 +26,11 @@ def load_proposer(checkpoint: Checkpoint, config: Config, placement: Placement) 
     if draft is None:
         return propose_by_lookup if config.speculation.draft else None
     kv = Kv(block_size=config.kv.block_size, memory=_DRAFT_POOL_BYTES[placement.device])
+    settings: dict[str, object] = {"kv": kv, "tensor_parallel": 1, "max_model_len": None}
+    settings["quantization"] = "auto" if draft.spec.scheme else config.quantization
     runner = load_runner(
         replace(draft, spec=replace(draft.spec, groups_layers=False)),  # its contexts keep every block anyway
-        config.model_copy(update={"kv": kv, "tensor_parallel": 1, "max_model_len": None}),
+        config.model_copy(update=settings),
         replace(placement, group=None),
         lambda num_bytes: torch.zeros(num_bytes, dtype=torch.uint8, device=placement.device),
     )

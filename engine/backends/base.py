@@ -23,6 +23,7 @@ from torch import Tensor
 from ..model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, GateSpec
 from .batch import Batch
 from .codec import Codec
+from .coded import Coded, Data, widened
 
 Matrix = TypeVar("Matrix")
 Value = TypeVar("Value")
@@ -33,11 +34,17 @@ Step = TypeVar("Step")
 class Weight:
     """A projection as it is read from a checkpoint. The backends that multiply with torch keep it so."""
 
-    data: Tensor  # [outputs, inputs]. Experts, heads or adapters lie along a further, first axis, also of a bias
+    data: Data  # [outputs, inputs]. Experts, heads or adapters lie along a further, first axis, also of a bias
     bias: Tensor | None = None  # [outputs]
 
     def to(self, device: str) -> "Weight":
         return Weight(self.data.to(device), None if self.bias is None else self.bias.to(device))
+
+    def rows(self, outputs: Tensor, dtype: torch.dtype) -> Tensor:
+        """As numbers. They are those tokens' embeddings, if this is an embedding's table."""
+        if isinstance(self.data, Coded):
+            return widened(self.data.with_outputs(lambda tensor: tensor[outputs]), dtype)
+        return torch.nn.functional.embedding(outputs, self.data)
 
     def of_expert(self, expert: int) -> "Weight":
         return Weight(self.data[expert], None if self.bias is None else self.bias[expert])
@@ -107,13 +114,17 @@ class Backend(Protocol[Matrix, Value, Step]):
         """A name for the fingerprint. It must change with the layout inside a block, and with the arithmetic."""
 
     @property
+    def device(self) -> str:
+        """Torch's name for where it computes."""
+
+    @property
     def weight_dtype(self) -> torch.dtype: ...
 
     @property
     def residual_dtype(self) -> torch.dtype:
         """The type in which the residual stream passes from layer to layer."""
 
-    # Loading. The tensors given are on the CPU, in the model's dtype. A vector may be in float32 instead.
+    # Loading. The tensors given are on the CPU, in the model's dtype or quantized. A vector may be in float32.
 
     def vector(self, weight: Tensor) -> Tensor:
         """Take in a norm's weight, or the like."""
@@ -177,8 +188,11 @@ class Backend(Protocol[Matrix, Value, Step]):
     def append_latent(self, step: Step, layer: int, spec: AttentionSpec, latents: Value, norm: Norm) -> None:
         """Normalize each token's latent, rotate the dims that follow it, and store both."""
 
-    def recur(self, step: Step, layer: int, recurrence: Recurrence, projections: Value) -> Value:
-        """Take each row's state through its tokens, in place. At position 0 it starts from zeros."""
+    def recur(self, step: Step, layer: int, recurrence: Recurrence, projections: Value, factors: Value) -> Value:
+        """Take each row's state through its tokens, in place. At position 0 it starts from zeros.
+
+        `projections` has each token's q, k, v and z, and `factors` its b and a.
+        """
 
     def attend(self, step: Step, layer: int, spec: AttentionSpec, queries: Value, sink_logits: Tensor | None) -> Value:
         """Causal attention over each row's blocks. It reads only the blocks in the spec's window, and the sinks."""

@@ -10,10 +10,11 @@ from .base import Recurrence
 UNIT_EPS = 1e-6  # under the root, as q and k are brought to unit length
 
 
-def recur(recurrence: Recurrence, projections: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+def recur(recurrence: Recurrence, projections: Tensor, factors: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
     """One row's results, and its states after them. States are [value heads, numbers], as `states_view` has them."""
     spec = recurrence.spec
-    *qkv, z, b, a = torch.split(projections.float(), list(spec.projection_sizes), dim=1)
+    *qkv, z = torch.split(projections.float(), list(spec.projection_sizes[:4]), dim=1)
+    b, a = factors.float().chunk(2, dim=1)
     memory, earlier = torch.tensor_split(states, [spec.key_dim * spec.value_dim], dim=1)
     memory = memory.reshape(-1, spec.key_dim, spec.value_dim)
 

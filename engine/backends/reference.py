@@ -17,6 +17,7 @@ from ..placement import RankGroup
 from .base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weight
 from .batch import Batch
 from .codec import Codec
+from .coded import widened
 from .recurrence import recur
 from .rotary import Rotary
 from .routing import route
@@ -64,7 +65,7 @@ class ReferenceBackend:
         self._layout = layout
         self.weight_dtype: torch.dtype = getattr(torch, layout.dtype)
         self.residual_dtype = self.weight_dtype
-        self._device = device
+        self.device = device
         self._group = group
         self._rotaries = {rope: Rotary(rope, device) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
@@ -75,10 +76,10 @@ class ReferenceBackend:
         self._adapters = torch.empty(0)  # of each token that the step under way still has
 
     def vector(self, weight: Tensor) -> Tensor:
-        return weight.to(self._device)
+        return weight.to(self.device)
 
     def matrix(self, weight: Weight, gated: bool = False) -> Weight:
-        return weight.to(self._device)
+        return weight.to(self.device)
 
     def attach(self, pool: Tensor, codec: Codec | None) -> None:
         self._pool = pool
@@ -90,10 +91,10 @@ class ReferenceBackend:
             self._kv = [codes[:, place.depth] for place in self._layout.places]
 
     def adapt(self, low_ranks: Mapping[Weight, LowRank]) -> None:
-        self._low_ranks = {matrix: low_rank.to(self._device) for matrix, low_rank in low_ranks.items()}
+        self._low_ranks = {matrix: low_rank.to(self.device) for matrix, low_rank in low_ranks.items()}
 
     def embed(self, step: _Step, embedding: Embedding[Weight]) -> Tensor:
-        return functional.embedding(step.token_ids, embedding.table.data) * embedding.scale
+        return embedding.table.rows(step.token_ids, self.weight_dtype) * embedding.scale
 
     embed_aside = embed
 
@@ -105,11 +106,12 @@ class ReferenceBackend:
         return (normalized.to(norm.weight.dtype) * norm.weight).to(x.dtype)
 
     def linear(self, x: Tensor, matrix: Weight) -> Tensor:
-        result = functional.linear(x, matrix.data, matrix.bias)
+        result = functional.linear(x, widened(matrix.data, x.dtype), matrix.bias)
         if low_rank := self._low_ranks.get(matrix):
             for adapter in set(self._adapters.tolist()):
                 tokens = self._adapters == adapter
-                result[tokens] += x[tokens] @ low_rank.a.data[adapter].T @ low_rank.b.data[adapter].T
+                narrow = self.linear(x[tokens], low_rank.a.of_expert(adapter))
+                result[tokens] += self.linear(narrow, low_rank.b.of_expert(adapter))
         return result
 
     def gated_linear(self, x: Tensor, matrix: Weight, gate: GateSpec) -> Tensor:
@@ -117,8 +119,8 @@ class ReferenceBackend:
         return self.multiply(ups, gates, gate)
 
     def linear_by_head(self, x: Tensor, matrices: Weight) -> Tensor:
-        heads = x.reshape(len(x), len(matrices.data), -1)
-        return torch.einsum("thi,hoi->tho", heads, matrices.data).flatten(1)
+        heads = x.reshape(len(x), matrices.data.shape[0], -1)
+        return torch.einsum("thi,hoi->tho", heads, widened(matrices.data, x.dtype)).flatten(1)
 
     def multiply(self, x: Tensor, gates: Tensor, gate: GateSpec | None) -> Tensor:
         if gate is None:
@@ -178,16 +180,14 @@ class ReferenceBackend:
         keys = self.rotate(step, spec, torch.cat([self.norm(latent, norm), rotary_dims], dim=1), None)
         self._kv[layer][step.blocks[self._layout.places[layer].group], 0, step.slots] = keys
 
-    def recur(self, step: _Step, layer: int, recurrence: Recurrence, projections: Tensor) -> Tensor:
+    def recur(self, step: _Step, layer: int, recurrence: Recurrence, projections: Tensor, factors: Tensor) -> Tensor:
         pool = states_view(self._pool, self._layout)
-        heads = self._layout.first_head_state(layer) + torch.arange(
-            recurrence.spec.num_value_heads, device=self._device
-        )
+        heads = self._layout.first_head_state(layer) + torch.arange(recurrence.spec.num_value_heads, device=self.device)
         results = []
         for row in step.rows:
             where = row.state_blocks[heads // pool.shape[1]], heads % pool.shape[1]
             states = pool[where] if row.start else torch.zeros_like(pool[where])
-            result, pool[where] = recur(recurrence, projections[row.tokens], states)
+            result, pool[where] = recur(recurrence, projections[row.tokens], factors[row.tokens], states)
             results.append(result)
         return torch.cat(results)
 
@@ -205,12 +205,12 @@ class ReferenceBackend:
         return x.cpu()
 
     def run(self, forward: Callable[[_Step], Tensor], batch: Batch) -> Tensor:
-        self._adapters = torch.from_numpy(batch.token_adapters).to(self._device)
+        self._adapters = torch.from_numpy(batch.token_adapters).to(self.device)
         return forward(self._prepare(batch))
 
     def wait_for_ranks(self) -> None:
         if self._group is not None:
-            self._group.all_reduce(torch.zeros(1, device=self._device))
+            self._group.all_reduce(torch.zeros(1, device=self.device))
 
     def logits(self, hidden: Tensor, norm: Norm, head: Weight) -> Tensor:
         return self.linear(self.norm(hidden, norm), head).float()
@@ -223,7 +223,7 @@ class ReferenceBackend:
 
     def _prepare(self, batch: Batch) -> _Step:
         token_ids, positions, tables, outputs, states = (
-            torch.from_numpy(array).to(self._device, torch.long)
+            torch.from_numpy(array).to(self.device, torch.long)
             for array in (batch.token_ids, batch.positions, batch.tables, batch.outputs, batch.states)
         )
         block_size = self._layout.block_size
@@ -232,7 +232,7 @@ class ReferenceBackend:
             tables.unbind(1), states, pairwise(batch.row_starts.tolist()), strict=True
         ):
             start = int(batch.positions[first])
-            context = torch.arange(start + end - first, device=self._device)
+            context = torch.arange(start + end - first, device=self.device)
             rows.append(_Row(slice(first, end), start, table[:, context // block_size], context % block_size, state))
         blocks = torch.cat([row.blocks[:, row.start :] for row in rows], dim=1)
         rotations = {}
@@ -257,7 +257,7 @@ class ReferenceBackend:
         window = min(spec.window or end, end)
         num_sinks = min(spec.sink_tokens, end)
         window_start = max(0, row.start + 1 - window)  # of the row's first token
-        positions = torch.arange(end, device=self._device)
+        positions = torch.arange(end, device=self.device)
         seen = torch.cat([positions[: min(num_sinks, window_start)], positions[window_start:]])
         keys, values = self._read(layer, row, seen)
         distance = positions[row.start :, None] - seen

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ..model.spec import ExpertsSpec
 from .base import Experts, Weight
+from .coded import widened
 
 
 class Choices(NamedTuple):
@@ -18,7 +19,9 @@ class Choices(NamedTuple):
 def route(x: Tensor, experts: Experts[Weight]) -> Choices:
     spec = experts.spec
     router = experts.router
-    logits = functional.linear(x.float(), router.data.float(), None if router.bias is None else router.bias.float())
+    logits = functional.linear(
+        x.float(), widened(router.data, torch.float32), None if router.bias is None else router.bias.float()
+    )
     scores = logits.sigmoid() if spec.sigmoid else logits.softmax(dim=-1)
     merits = scores if experts.choice_bias is None else scores + experts.choice_bias
     if spec.num_chosen_groups < spec.num_groups:

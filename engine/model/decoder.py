@@ -12,7 +12,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from ..backends.base import Backend, Embedding, Matrix, QkNorms, Step, Value, Weight
+from ..backends.base import Backend, Embedding, Matrix, QkNorms, Step, Value
 from ..backends.batch import Batch
 from ..step import Layers
 from .factors import AdapterWeights, Fusion
@@ -40,7 +40,8 @@ class Decoder(Generic[Matrix, Value, Step]):
         self.num_layers = len(shard.layers)
         self.width = shard.model.hidden_size
         self._model = shard.model
-        table, self._head = _load_embedding_and_head(shard, reader, backend)
+        outer = Loader(shard.model.tensors.outer, shard, reader, backend)
+        table, self._head = _load_embedding_and_head(outer)
         # Models are trained with this factor rounded to the weights' type.
         self._embedding = Embedding(table, torch.tensor(shard.model.embedding_scale, dtype=backend.weight_dtype).item())
         self._layers: list[Layer[Matrix]] = []
@@ -49,7 +50,7 @@ class Decoder(Generic[Matrix, Value, Step]):
             loader = Loader(shard.model.tensors.layers[index], shard, reader, backend)
             self._layers.append(load_layer(spec, shard.storage_index(index), self._embedding, loader))
             self._fusions[index] = loader.fusions
-        self._final_norm = Loader(shard.model.tensors.outer, shard, reader, backend).norm("norm")
+        self._final_norm = outer.norm("norm")
 
     def set_adapters(self, adapters: Sequence[AdapterWeights]) -> None:
         """In place of any before. `Batch.adapters` counts them from 1."""
@@ -111,11 +112,9 @@ class Decoder(Generic[Matrix, Value, Step]):
         return observed
 
 
-def _load_embedding_and_head(
-    shard: Shard, reader: WeightReader, backend: Backend[Matrix, Value, Step]
-) -> tuple[Matrix, Matrix | None]:
+def _load_embedding_and_head(loader: Loader[Matrix, Value, Step]) -> tuple[Matrix, Matrix | None]:
     """A tied checkpoint may store either tensor, or both: transformers unties two that differ."""
-    model = shard.model
+    model, reader = loader.shard.model, loader.reader
     embedding_tensor = model.tensors.outer[EMBEDDING]
     head_tensor = model.tensors.outer[HEAD]
     if model.tied_head and head_tensor.name not in reader:
@@ -123,13 +122,13 @@ def _load_embedding_and_head(
     elif model.tied_head and embedding_tensor.name not in reader:
         embedding_tensor = head_tensor
 
-    embedding_data = reader.read(embedding_tensor)
-    embedding = backend.matrix(Weight(embedding_data))
-    if shard.rank > 0:
+    embedding_data = reader.read_matrix(embedding_tensor)
+    embedding = loader.embedding(embedding_data)
+    if loader.shard.rank > 0:
         return embedding, None
     if head_tensor is embedding_tensor:
         return embedding, embedding
-    head_data = reader.read(head_tensor)
-    if torch.equal(head_data, embedding_data):
+    head_data = reader.read_matrix(head_tensor)
+    if isinstance(head_data, Tensor) and isinstance(embedding_data, Tensor) and torch.equal(head_data, embedding_data):
         return embedding, embedding
-    return embedding, backend.matrix(Weight(head_data))
+    return embedding, loader.embedding(head_data)

@@ -10,9 +10,11 @@ import json
 
 from ..backends.codec import Codec
 from ..kv.layout import KvLayout
+from ..model.formats import Scheme
 from ..model.shard import Shard
 from ..model.spec import SILU, AttentionSpec, DeltaNetSpec, ExpertsSpec, GateSpec, LatentSpec, LayerSpec, ModelSpec
 
+_QUANTIZED_ARITHMETIC = 1  # it must change with the quantizer, and with how any kernel multiplies quantized weights
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -72,6 +74,7 @@ def _optional_entries(model: ModelSpec, spec: LayerSpec, attention: AttentionSpe
     """Each setting has its value here, and then the value that leaves it out."""
     settings: dict[str, tuple[object, object]] = {
         "embedding_scale": (model.embedding_scale, 1),
+        "scheme": (model.scheme and _scheme_entry(model.scheme), None),
         "norm_offset": (model.norm_offset, 0),
         "num_partial_dims": (attention.rope.num_partial_dims, None),
         "score_scale": (attention.score_scale, None),
@@ -91,6 +94,10 @@ def _optional_entries(model: ModelSpec, spec: LayerSpec, attention: AttentionSpe
         "output_scale": (spec.output_scale, False),
     }
     return {name: value for name, (value, unused) in settings.items() if value != unused}
+
+
+def _scheme_entry(scheme: Scheme) -> list[object]:
+    return [_QUANTIZED_ARITHMETIC, scheme.method, scheme.format.value, scheme.group_sizes]
 
 
 def _gate_entry(gate: GateSpec) -> dict[str, object]:

@@ -79,6 +79,7 @@ def _plan_shard(checkpoint: Checkpoint, config: Config, placement: Placement) ->
     if checkpoint.spec.has_state:
         _check_options_for_state(checkpoint, config)
     spec = checkpoint.spec.narrowed(config.kv.window, config.kv.sink_tokens).limited(config.max_model_len)
+    spec = spec.quantized(config.quantization)
     if placement.group is None:
         return Shard.of(spec)
     return Shard.of(spec, placement.group.rank, placement.group.size)
@@ -172,6 +173,7 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
     can_overlap_steps = selection.has_gpu_kernels and shard.num_ranks == 1
     info = RunnerInfo(
         backend=selection.backend.name,
+        weights=str(shard.model.scheme or selection.layout.dtype),
         fingerprint=model.fingerprint,
         num_blocks=len(pool),
         block_size=selection.layout.block_size,

@@ -15,7 +15,16 @@ if TYPE_CHECKING:
     from ..planner.sizing.sizing import Batch, Device, Sizes
 
 _FORMAT_VERSION = 1
-_CONFIG_KEYS = ("dtype", "tensor_parallel", "max_model_len", "kv.dtype", "kv.block_size", "kv.memory", "kv.window")
+_CONFIG_KEYS = (
+    "dtype",
+    "quantization",
+    "tensor_parallel",
+    "max_model_len",
+    "kv.dtype",
+    "kv.block_size",
+    "kv.memory",
+    "kv.window",
+)
 _CPU_LINK_GB_S = 10.0  # a copy within one host's memory
 
 

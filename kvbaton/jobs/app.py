@@ -31,7 +31,7 @@ def add_jobs(app: FastAPI, checkpoint: Checkpoint) -> None:
     jobs = JobStore(jobs_folder)
     uploads = FileStore(Folder(state_dir / "files"))
     batches = BatchStore(jobs_folder, uploads)
-    model = Model(checkpoint)
+    model = Model(checkpoint, service.info.config.quantization)
     runner = JobRunner(jobs, model, service, app.state.api)
 
     add_job_routes(app, jobs, model, runner)

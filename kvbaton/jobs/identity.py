@@ -1,8 +1,8 @@
 """Names the model that this cluster loaded, so that no job gets half of its answers from another.
 
 A hub model is named by its commit, and a folder by the content of its files, so a copy is the same model. The files
-are read only once a job needs the name. A `chat_template` in the config makes it another model. An adapter is
-named by its digest, which a job stores before the first item with that adapter starts.
+are read only once a job needs the name. A `chat_template` or a `quantization` in the config makes it another
+model. An adapter is named by its digest, which a job stores before the first item with that adapter starts.
 """
 
 import asyncio
@@ -23,21 +23,23 @@ _SMALL_FILES = (
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, quantization: str = "auto") -> None:
         self.name = checkpoint.folder or f"{checkpoint.name}@{checkpoint.revision}"
         self._revision = checkpoint.revision
-        self._template_suffix = ""
+        self._suffix = ""
         if checkpoint.chat_template is not None:
             digest = hashlib.sha256(checkpoint.chat_template.encode()).hexdigest()
-            self._template_suffix = f" with chat template {digest[:12]}"
-            self.name += self._template_suffix
+            self._suffix = f" with chat template {digest[:12]}"
+        if quantization != "auto" and checkpoint.spec.scheme is None:
+            self._suffix += f" in {quantization}"
+        self.name += self._suffix
         names = (*checkpoint.weight_files, *_SMALL_FILES)
         self._paths = [Path(checkpoint.folder, name) for name in names] if checkpoint.folder else []
         self._loaded = self._stamps()
 
     async def identity(self) -> str:
         files_identity = self._revision or await asyncio.shield(self._hashing)
-        return files_identity + self._template_suffix
+        return files_identity + self._suffix
 
     @cached_property
     def _hashing(self) -> asyncio.Task[str]:

@@ -10,7 +10,16 @@ from ...engine.model.spec import ModelSpec
 from ...engine.scheduling.cost import StepCost
 from ...engine.step import RunnerInfo
 from ..simulator.machine import Machine
-from .models import layout_of, num_expert_weights, num_head_weights, num_layer_weights, weight_bytes
+from .models import (
+    expert_number_bytes,
+    head_number_bytes,
+    layer_weight_bytes,
+    layout_of,
+    num_expert_weights,
+    num_head_weights,
+    num_layer_weights,
+    weight_bytes,
+)
 
 # The assumed shares of each peak that real kernels reach, and the assumed fixed costs.
 _MEMORY_SHARE = 0.75
@@ -85,7 +94,7 @@ def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
     # What each token sends over the link, on a ring.
     ring_bytes = num_all_reduces * shard.model.hidden_size * number_bytes * 2 * (num_ranks - 1) / num_ranks
 
-    read_ms = (layer_weights + head_weights) * number_bytes * byte_ms
+    read_ms = (layer_weight_bytes(layout) + head_weights * head_number_bytes(layout)) * byte_ms
     sampling_ms = 2 * head_weights * operation_ms / _MATRIX_SHARE + shard.model.vocab_size * _LOGIT_BYTES * byte_ms
     products_ms = 2 * token_weights * operation_ms / _MATRIX_SHARE + ring_bytes / link_bytes_s(gpu) * 1000
     return StepCost(
@@ -94,7 +103,7 @@ def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
         token_ms=products_ms + attention.token_ms,
         key_ms=attention.key_ms,
         pair_ms=attention.pair_ms,
-        experts_ms=expert_weights * number_bytes * byte_ms,
+        experts_ms=expert_weights * expert_number_bytes(layout) * byte_ms,
         chosen_share=shard.model.chosen_share,
     )
 

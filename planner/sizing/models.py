@@ -7,6 +7,7 @@ from ...engine import defaults
 from ...engine.config import Config
 from ...engine.errors import RequestError
 from ...engine.kv.layout import DTYPE_BYTES, KvLayout
+from ...engine.model.formats import Scheme
 from ...engine.model.shard import Shard
 from ...engine.model.spec import ModelSpec
 from ...engine.model.tensors import EMBEDDING, HEAD, OWN_EMBEDDING, TensorSpec
@@ -55,18 +56,38 @@ def num_head_weights(shard: Shard) -> int:
 def weight_bytes(layout: KvLayout) -> int:
     """The weights of rank 0, which has the whole embedding and head."""
     shard = layout.shard
-    table = shard.model.tensors
-    embeddings = [tensors[OWN_EMBEDDING] for tensors in table.layers if OWN_EMBEDDING in tensors]
+    embeddings = [tensors[OWN_EMBEDDING] for tensors in shard.model.tensors.layers if OWN_EMBEDDING in tensors]
     if not shard.model.tied_head:
-        embeddings.append(table.outer[EMBEDDING])
-    count = num_layer_weights(shard) + num_head_weights(shard)
-    count += sum(embedding.num_elements(shard.rank, shard.num_ranks) for embedding in embeddings)
-    return count * DTYPE_BYTES[layout.dtype]
+        embeddings.append(shard.model.tensors.outer[EMBEDDING])
+    count = num_head_weights(shard) + sum(table.num_elements(shard.rank, shard.num_ranks) for table in embeddings)
+    return round(layer_weight_bytes(layout) + count * head_number_bytes(layout))
+
+
+def layer_weight_bytes(layout: KvLayout) -> float:
+    num_experts = num_expert_weights(layout.shard)
+    num_others = num_layer_weights(layout.shard) - num_experts
+    scheme = layout.shard.model.scheme
+    only_experts = scheme is not None and scheme.method == "mxfp4"
+    other_bytes = _number_bytes(layout, None if only_experts else scheme)
+    return num_experts * expert_number_bytes(layout) + num_others * other_bytes
+
+
+def expert_number_bytes(layout: KvLayout) -> float:
+    return _number_bytes(layout, layout.shard.model.scheme)
+
+
+def head_number_bytes(layout: KvLayout) -> float:
+    scheme = layout.shard.model.scheme
+    return _number_bytes(layout, scheme and scheme.of_embeddings)
+
+
+def _number_bytes(layout: KvLayout, scheme: Scheme | None) -> float:
+    return DTYPE_BYTES[layout.dtype] if scheme is None else scheme.bytes_per_weight
 
 
 def layout_of(spec: ModelSpec, config: Config) -> KvLayout:
     """Rank 0's blocks. `dtype: auto` is 16 bits on every backend but the reference."""
-    narrowed = spec.narrowed(config.kv.window, config.kv.sink_tokens)
+    narrowed = spec.narrowed(config.kv.window, config.kv.sink_tokens).quantized(config.quantization)
     shard = Shard.of(narrowed, num_ranks=config.tensor_parallel)
     dtype = "bfloat16" if config.dtype == "auto" else config.dtype
     return KvLayout(shard, dtype, config.kv.block_size or defaults.BLOCK_SIZE, config.kv.dtype)

@@ -83,12 +83,13 @@ def test_every_key_has_a_flag(capsys):
         ("m --adapters folder", ["should be NAME=VALUE"]),
         ("m --adapters a=x a=y", ["gives 'a' twice"]),
         ("m --adapters =x", ["should give each adapter a name"]),
+        ("m --quantization awq_marlin", ["'auto' reads"]),
         ("m --adapters a=", ["'adapters.a' is ''"]),
         ("m --served-model-name a b --adapters b=x", ["'b', which is a name of the model itself"]),
         ("m --allowed-origins [*]", ["not a JSON list"]),
         (
-            "m --trust-remote-code --tool-call-parser hermes --quantization awq --no-enable-prefix-caching",
-            ["own code is never run", "tool calls are always read", "weights are not supported", "always cached"],
+            "m --trust-remote-code --tool-call-parser hermes --no-enable-prefix-caching",
+            ["own code is never run", "tool calls are always read", "always cached"],
         ),
     ],
 )

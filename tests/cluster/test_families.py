@@ -26,21 +26,24 @@ REQUESTS = [Request(tuple(prompt), 140, replace(SAMPLED, seed=seed)) for seed, p
 REQUESTS += [Request(tuple(tokens(5, 37)), 20, replace(SAMPLED, seed=seed), forks=True) for seed in range(3)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(saved, family):
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [*((family, "auto") for family in FAMILIES), ("llama", "int8"), ("granitemoe", "int4"), ("qwen3", "fp8")],
+)
+def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(saved, family, quantization):
     checkpoint, _ = open_checkpoint(str(saved(family)))
     layout = KvLayout(Shard.of(checkpoint.spec), "bfloat16", 16)
     pool_bytes = (14 + 4 * layout.num_groups + 4 * layout.num_state_blocks) * layout.block_bytes
 
     async def each_alone_and_cold():
-        async with running(checkpoint, "a") as (driver, _):
+        async with running(checkpoint, "a", quantization=quantization) as (driver, _):
             cold = [replace(request, cache_salt=str(index), forks=False) for index, request in enumerate(REQUESTS)]
             return [(await answers(driver, [request]))[0] for request in cold]
 
     async def check(expected):
         leaders = []
         settings = {"chunk_tokens": 7, "kv": {"block_size": 16, "memory": pool_bytes}}
-        async with running(checkpoint, "aa", leaders=leaders, **settings) as (driver, _):
+        async with running(checkpoint, "aa", leaders=leaders, quantization=quantization, **settings) as (driver, _):
             assert await answers(driver, REQUESTS) == expected
             status = await driver.status()
             assert status["totals"]["blocks_moved"] and status["totals"]["cached_tokens"]
@@ -72,12 +75,13 @@ def test_sliding_layers_hold_and_hand_over_one_window(saved, nodes):
     assert asyncio.run(answer(nodes, 50)) == (expected, 40 + 2)  # all three groups whole would be 120 blocks
 
 
-def test_a_draft_model_with_sliding_layers_changes_nothing(saved, monkeypatch):
+@pytest.mark.parametrize("quantization", ["auto", "int4"])
+def test_a_draft_model_with_sliding_layers_changes_nothing(saved, monkeypatch, quantization):
     checkpoint, _ = open_checkpoint(str(saved("gemma3_text")))
     monkeypatch.setattr("kvbaton.decode.speculation.policy._RETRY_STEPS", 1)  # on a tiny model, drafting never pays
 
     async def answer(checkpoint, **settings):
-        async with running(checkpoint, "a", **settings) as (driver, _):
+        async with running(checkpoint, "a", quantization=quantization, **settings) as (driver, _):
             return await answers(driver, REQUESTS[2:4])
 
     drafting = dataclasses.replace(checkpoint, draft=checkpoint)

@@ -16,10 +16,12 @@ from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.backends.cuda.backend import CudaBackend
 from kvbaton.engine.kv.layout import KvLayout
 from kvbaton.engine.model.decoder import Decoder
+from kvbaton.engine.model.formats import Format
 from kvbaton.engine.model.shard import Shard
 from kvbaton.engine.model.spec import SILU, AttentionSpec, GateSpec, RopeSpec
 from kvbaton.engine.model.weights import WeightReader
 from kvbaton.engine.step import Row
+from tests.coded import ARRANGEMENTS, random_coded
 from tests.engine.harness import opened
 from tests.families import saved_checkpoint
 
@@ -151,3 +153,16 @@ def test_kernels_fit_at_a_familys_real_widths(monkeypatch, tmp_path, family, ove
     assert names <= compiled.keys()
     for kernel in set.union(*compiled.values()):
         assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[80]
+
+
+@pytest.mark.parametrize(
+    ("format", "arrangement"), [*((format, "even") for format in Format), (Format.INT4, "shuffled")]
+)
+def test_products_with_quantized_weights_fit(monkeypatch, format, arrangement):
+    matrix = Weight(random_coded(format, ARRANGEMENTS[arrangement])[0])
+    compiled = compile_instead_of_running(monkeypatch, 80)
+    for num_tokens in (1, 5, 16, 17, 2048):
+        grouped.linear(torch.empty(num_tokens, 128, dtype=torch.bfloat16), matrix, None)
+    assert len(compiled["_multiply"]) == 2
+    for kernel in compiled["_multiply"]:
+        assert "mma" in kernel.asm["ptx"] and kernel.metadata.shared <= SHARED_BYTES[80]

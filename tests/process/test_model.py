@@ -57,6 +57,13 @@ def test_a_restarted_head_keeps_the_first_ones(opened):
     assert tokenizer.chat_template == TEMPLATE
 
 
+def test_a_job_knows_the_quantization_that_it_began_with(opened):
+    async def identity(quantization):
+        return await Model(opened(None)[0], quantization).identity()
+
+    assert len({asyncio.run(identity(quantization)) for quantization in ("auto", "int8", "int4")}) == 3
+
+
 def test_a_job_knows_the_template_that_it_began_with(opened):
     async def identity(data):
         return await Model(opened(data)[0]).identity()

@@ -1,6 +1,6 @@
 """Drives the native kernels. The first run records the decoder's calls as a list of ops, and every run replays it.
 
-Activations are float32 buffers that all layers share; weights, and KV unless quantized, are bfloat16. The ops hold
+Activations are float32 buffers that all layers share; weights and KV are bfloat16 unless quantized. The ops hold
 raw addresses, so whatever they point to must live as long as this backend does.
 """
 
@@ -29,6 +29,7 @@ _MIN_CAPACITY = 512  # tokens
 
 
 class CpuBackend:
+    device = "cpu"
     weight_dtype = torch.bfloat16
     residual_dtype = torch.float32
 
@@ -161,11 +162,13 @@ class CpuBackend:
         kv_layer = self._kv_layer(layer, spec)
         self._recording.add(pack_op(Kind.APPEND_LATENT, out=latents.buffer, norm=norm, layer=kv_layer))
 
-    def recur(self, step: None, layer: int, recurrence: Recurrence, projections: Activation) -> Activation:
+    def recur(
+        self, step: None, layer: int, recurrence: Recurrence, projections: Activation, factors: Activation
+    ) -> Activation:
         spec = recurrence.spec
         out = self._recording.activation("attended", spec.num_value_heads * spec.value_dim)
         head_size = self._layout.head_state_bytes // torch.float32.itemsize
-        state = StateLayer(recurrence, self._layout.first_head_state(layer), head_size)
+        state = StateLayer(recurrence, factors.buffer, self._layout.first_head_state(layer), head_size)
         self._recording.add(pack_op(Kind.RECUR, projections.buffer, out.buffer, norm=recurrence.norm, state=state))
         return out
 

@@ -13,7 +13,7 @@ from ...model.spec import SILU, ExpertsSpec, GateSpec
 from ..base import Norm, Recurrence
 from .packing import PackedMatrix
 
-_OP = struct.Struct("9Pq4i2f9if4f6if0P3P7i0P")
+_OP = struct.Struct("9Pq4i2f9if4f6if0P4P7i0PP4i0P")
 
 
 class Kind(IntEnum):
@@ -71,6 +71,7 @@ class StateLayer(NamedTuple):
     """What an op that updates a recurrent state knows of its layer."""
 
     recurrence: Recurrence
+    factors: Tensor
     first_head: int  # among a sequence's states
     head_size: int  # in floats
 
@@ -121,7 +122,17 @@ def pack_op(
         gate.up_offset,
         *_router_fields(router),
         *_delta_net_fields(state),
+        *_storage_fields(matrix),
     )
+
+
+def _storage_fields(matrix: PackedMatrix | None) -> tuple[int, ...]:
+    """`Storage` of engine.h."""
+    if matrix is None:
+        return (0,) * 5
+    if matrix.format is None:
+        return 0, matrix.depth, 0, 0, 0
+    return _address(matrix.input_order), matrix.depth, matrix.format.bits, matrix.format.floating, matrix.group_size
 
 
 def _router_fields(spec: ExpertsSpec | None) -> tuple[float, ...]:
@@ -135,10 +146,10 @@ def _router_fields(spec: ExpertsSpec | None) -> tuple[float, ...]:
 def _delta_net_fields(layer: StateLayer | None) -> tuple[int, ...]:
     """`DeltaNet` of engine.h."""
     if layer is None:
-        return (0,) * 10
+        return (0,) * 11
     recurrence = layer.recurrence
     spec = recurrence.spec
-    addresses = map(_address, (recurrence.conv, recurrence.log_rates, recurrence.decay_biases))
+    addresses = map(_address, (recurrence.conv, recurrence.log_rates, recurrence.decay_biases, layer.factors))
     sizes = (spec.num_key_heads, spec.num_value_heads, spec.key_dim, spec.value_dim, spec.conv_width)
     return (*addresses, *sizes, layer.first_head, layer.head_size)
 

@@ -1,4 +1,4 @@
-"""Lays weights out as the native matrix product reads them, which native/linear.h describes."""
+"""Lays weights out as the native matrix product reads them, which native/product.h and panels.h describe."""
 
 from dataclasses import dataclass, replace
 
@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...model.formats import CHUNK, Format
 from ..base import LowRank, Weight
+from ..coded import Coded
 from .weight_memory import WeightMemory
 
-_CHUNK = 32  # kChunk of linear.h: a matrix's inputs are padded to a multiple of it
+_WORD = 4  # bytes: a vector has one word of each column
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +20,10 @@ class PackedMatrix:
     bias: Tensor | None  # float32, in the order of the panels' columns
     num_inputs: int
     num_outputs: int
+    depth: int  # the inputs, with padding
+    format: Format | None = None  # None is bfloat16. The rest is as in `Coded`
+    group_size: int = 0
+    input_order: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class PackedLowRank:
 
 
 class Packer:
-    """Packs bfloat16 weights one after another, in the order that a step reads them."""
+    """Packs weights one after another, in the order that a step reads them."""
 
     def __init__(self, num_lanes: int, memory: WeightMemory) -> None:
         self._num_lanes = num_lanes
@@ -35,20 +41,35 @@ class Packer:
 
     def pack(self, weight: Weight, gated: bool) -> PackedMatrix:
         """Each expert has whole panels, which follow those of the expert before."""
-        *_, num_rows, num_inputs = weight.data.shape
-        input_pairs = _pad(weight.data, dim=-1, multiple=_CHUNK).view(torch.int32)
-        by_pair = self._by_panel(input_pairs, gated).mT  # [..., panels, pairs of inputs, columns]
-        panels = self._memory.keep(by_pair)
-        bias = None
-        if weight.bias is not None:
-            bias = self._by_panel(weight.bias.float()[..., None], gated)
-        return PackedMatrix(panels, bias, num_inputs, num_outputs=num_rows // 2 if gated else num_rows)
+        data = weight.data
+        *_, num_rows, num_inputs = data.shape
+        num_outputs = num_rows // 2 if gated else num_rows
+        bias = None if weight.bias is None else self._by_panel(weight.bias.float()[..., None], gated)
+        if isinstance(data, Coded):
+            panels = self._memory.keep(self._coded_panels(data, gated))
+            storage = (data.depth, data.format, data.group_size, data.input_order)
+            return PackedMatrix(panels, bias, num_inputs, num_outputs, *storage)
+        padded = _pad(data, dim=-1, multiple=CHUNK)
+        by_pair = self._by_panel(padded.view(torch.int32), gated).mT  # [..., panels, pairs of inputs, columns]
+        return PackedMatrix(self._memory.keep(by_pair), bias, num_inputs, num_outputs, depth=padded.shape[-1])
 
     def pack_low_rank(self, low_rank: LowRank) -> PackedLowRank:
         a = self.pack(low_rank.a, gated=False)
         b = self.pack(low_rank.b, low_rank.gated)
         _, num_panels, _, num_columns = b.panels.shape
         return PackedLowRank(a, replace(b, num_outputs=num_panels * num_columns))
+
+    def _coded_panels(self, data: Coded, gated: bool) -> Tensor:
+        """[..., panels, words]."""
+        codes = _pad(data.unpacked(), dim=-1, multiple=data.group_size).contiguous()
+        quads = self._by_panel(codes.view(torch.int32), gated).mT  # [..., panels, four inputs, columns]
+        if data.format.bits == 4:
+            low, high = quads.chunk(2, dim=-1)
+            quads = low | high << 4
+        num_padding_words = (codes.shape[-1] - data.depth) // _WORD * quads.shape[-1]
+        by_group = torch.unflatten(quads, -2, (-1, data.group_size // _WORD)).flatten(-2)
+        panels = torch.cat([self._by_panel(data.groups, gated).mT, by_group], dim=-1).flatten(-2)
+        return panels[..., : panels.shape[-1] - num_padding_words]
 
     def _by_panel(self, rows: Tensor, gated: bool) -> Tensor:
         """[..., outputs, n] as [..., panels, 2 * lanes, n]. A gated panel has gates first, then the matching ups."""

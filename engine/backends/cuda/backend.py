@@ -18,6 +18,7 @@ from ...placement import RankGroup
 from ..base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weight
 from ..batch import Batch
 from ..codec import Codec
+from ..coded import Coded, widened
 from ..rotary import Rotary
 from ..routing import route
 from ..views import kv_view, states_view
@@ -39,6 +40,7 @@ class CudaBackend:
         self.kv_format = f"cuda 1 {attention.name}"
         self.weight_dtype: torch.dtype = getattr(torch, layout.dtype)
         self.residual_dtype = self.weight_dtype
+        self.device = device.DEVICE
         self._layout = layout
         self._attention = attention
         self._group = group
@@ -83,7 +85,7 @@ class CudaBackend:
         self._graphs = self._capture()
 
     def embed(self, step: _Step, embedding: Embedding[Weight]) -> Tensor:
-        embedded = functional.embedding(step.inputs.token_ids, embedding.table.data)
+        embedded = embedding.table.rows(step.inputs.token_ids, self.weight_dtype)
         return embedded if embedding.scale == 1 else embedded.mul_(embedding.scale)
 
     embed_aside = embed
@@ -95,7 +97,10 @@ class CudaBackend:
         return kernels.rms_norm(x, norm.weight, norm.eps)
 
     def linear(self, x: Tensor, matrix: Weight) -> Tensor:
-        result = functional.linear(x, matrix.data, matrix.bias)
+        if isinstance(matrix.data, Coded):
+            result = grouped.linear(x, matrix, groups=None)
+        else:
+            result = functional.linear(x, matrix.data, matrix.bias)
         if low_rank := self._low_ranks.get(matrix):
             assert self._by_adapter is not None
             result += grouped.linear(grouped.linear(x, low_rank.a, self._by_adapter), low_rank.b, self._by_adapter)
@@ -105,8 +110,8 @@ class CudaBackend:
         return kernels.gate(self.linear(x, matrix), gate)
 
     def linear_by_head(self, x: Tensor, matrices: Weight) -> Tensor:
-        heads = x.view(len(x), len(matrices.data), -1).transpose(0, 1)
-        return torch.bmm(heads, matrices.data.mT).transpose(0, 1).contiguous().flatten(1)
+        heads = x.view(len(x), matrices.data.shape[0], -1).transpose(0, 1)
+        return torch.bmm(heads, widened(matrices.data, x.dtype).mT).transpose(0, 1).contiguous().flatten(1)
 
     def multiply(self, x: Tensor, gates: Tensor, gate: GateSpec | None) -> Tensor:
         if gate is None:
@@ -129,7 +134,8 @@ class CudaBackend:
         return residual.add_(x, alpha=scale)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Weight) -> Tensor:
-        if self._group is None and matrix.bias is None and matrix not in self._low_ranks:
+        is_plain = matrix.bias is None and matrix not in self._low_ranks
+        if self._group is None and is_plain and isinstance(matrix.data, Tensor):
             return residual.addmm_(x, matrix.data.T)
         return self.add(residual, self.sum_over_ranks(self.linear(x, matrix)))
 
@@ -158,9 +164,10 @@ class CudaBackend:
         keys = self._kv[layer][:, 0]
         kernels.append_latent(latents, norm, step.rotations[spec.rope], keys, blocks, step.inputs.positions)
 
-    def recur(self, step: _Step, layer: int, recurrence: Recurrence, projections: Tensor) -> Tensor:
+    def recur(self, step: _Step, layer: int, recurrence: Recurrence, projections: Tensor, factors: Tensor) -> Tensor:
         states = states_view(self._pool, self._layout)
-        return delta_net.recur(projections, recurrence, states, self._layout.first_head_state(layer), step.inputs)
+        first_head = self._layout.first_head_state(layer)
+        return delta_net.recur(projections, factors, recurrence, states, first_head, step.inputs)
 
     def attend(
         self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor, sink_logits: Tensor | None
@@ -223,7 +230,7 @@ class CudaBackend:
 
     def _group_by_adapter(self, adapters: Tensor) -> None:
         if self._low_ranks:
-            num_adapters = len(next(iter(self._low_ranks.values())).a.data)
+            num_adapters = next(iter(self._low_ranks.values())).a.data.shape[0]
             self._by_adapter = grouped.group(adapters.long(), num_adapters)
 
     def _clear_past_ends(self, batch: Batch) -> None:

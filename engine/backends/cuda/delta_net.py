@@ -16,7 +16,9 @@ from .inputs import Inputs
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
 
 
-def recur(projections: Tensor, recurrence: Recurrence, states: Tensor, first_head: int, inputs: Inputs) -> Tensor:
+def recur(
+    projections: Tensor, factors: Tensor, recurrence: Recurrence, states: Tensor, first_head: int, inputs: Inputs
+) -> Tensor:
     """`first_head` is where the layer's heads begin among a sequence's states."""
     spec = recurrence.spec
     num_rows, num_blocks = inputs.states.shape
@@ -25,6 +27,7 @@ def recur(projections: Tensor, recurrence: Recurrence, states: Tensor, first_hea
     )
     _recur[num_rows, spec.num_value_heads](
         projections,
+        factors,
         recurrence.conv,
         recurrence.log_rates,
         recurrence.decay_biases,
@@ -56,6 +59,7 @@ def recur(projections: Tensor, recurrence: Recurrence, states: Tensor, first_hea
 @triton.jit(do_not_specialize=["first_head"])
 def _recur(
     projections,
+    factors,
     conv,
     log_rates,
     decay_biases,
@@ -83,7 +87,7 @@ def _recur(
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
-    WIDTH: tl.constexpr = CHANNELS + VALUES + 2 * VALUE_HEADS  # of a token's projections
+    WIDTH: tl.constexpr = CHANNELS + VALUES  # of a token's projections
     OWN: tl.constexpr = 2 * KEY_DIM + VALUE_DIM  # the head's channels
 
     row, head = tl.program_id(0), tl.program_id(1)
@@ -95,6 +99,7 @@ def _recur(
     num_tokens = tl.load(row_starts + row + 1) - first_token
     has_past = tl.load(positions + first_token) > 0
     projections += first_token.to(tl.int64) * WIDTH
+    factors += first_token * 2 * VALUE_HEADS + head
     out += first_token.to(tl.int64) * VALUES + head * VALUE_DIM
 
     keys, values = tl.arange(0, PADDED_KEY), tl.arange(0, PADDED_VALUE)
@@ -126,10 +131,9 @@ def _recur(
         q, k, v = _silu(tl.sum(q * q_taps, 0)), _silu(tl.sum(k * k_taps, 0)), _silu(tl.sum(v * v_taps, 0))
         q *= tl.rsqrt((tl.sum(q * q, 0) + _UNIT_EPS) * KEY_DIM)
         k *= tl.rsqrt(tl.sum(k * k, 0) + _UNIT_EPS)
-        gates = projections + token * WIDTH + CHANNELS
-        z = tl.load(gates + head * VALUE_DIM + values, is_value, 0.0).to(tl.float32)
-        b = tl.load(gates + VALUES + head).to(tl.float32)
-        a = tl.load(gates + VALUES + VALUE_HEADS + head).to(tl.float32) + decay_bias
+        z = tl.load(projections + token * WIDTH + CHANNELS + head * VALUE_DIM + values, is_value, 0.0).to(tl.float32)
+        b = tl.load(factors + 2 * token * VALUE_HEADS).to(tl.float32)
+        a = tl.load(factors + (2 * token + 1) * VALUE_HEADS).to(tl.float32) + decay_bias
 
         softplus = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
         memory *= tl.exp(-rate * softplus)

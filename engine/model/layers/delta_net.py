@@ -14,12 +14,14 @@ from .loader import Loader
 @dataclass(frozen=True)
 class DeltaNet(Generic[Matrix]):
     state_layer: int  # which of `Shard.delta_nets` it is
-    projections: Matrix
+    projections: Matrix  # q, k, v and z
+    factors: Matrix  # b and a
     recurrence: Recurrence
     out: Matrix
 
     def mix(self, ops: Backend[Matrix, Value, Step], step: Step, x: Value) -> Value:
-        return ops.recur(step, self.state_layer, self.recurrence, ops.linear(x, self.projections))
+        projections, factors = ops.linear(x, self.projections), ops.linear(x, self.factors)
+        return ops.recur(step, self.state_layer, self.recurrence, projections, factors)
 
 
 def load_delta_net(spec: DeltaNetSpec, state_layer: int, loader: Loader[Matrix, Value, Step]) -> DeltaNet[Matrix]:
@@ -31,5 +33,10 @@ def load_delta_net(spec: DeltaNetSpec, state_layer: int, loader: Loader[Matrix, 
         decay_biases=loader.vector("delta_net.decay_biases"),
         norm=Norm(loader.vector("delta_net.norm"), loader.shard.model.norm_eps),  # with no `norm_offset`
     )
-    projections = loader.matrix(*DELTA_NET_PROJECTIONS)
-    return DeltaNet(state_layer, projections, recurrence, out=loader.summed_matrix("delta_net.out"))
+    return DeltaNet(
+        state_layer=state_layer,
+        projections=loader.matrix(*DELTA_NET_PROJECTIONS[:4]),
+        factors=loader.precise_matrix(*DELTA_NET_PROJECTIONS[4:]),
+        recurrence=recurrence,
+        out=loader.summed_matrix("delta_net.out"),
+    )

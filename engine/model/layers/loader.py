@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from ...backends.base import Backend, Matrix, Norm, Step, Value, Weight
+from ...backends.coded import Coded, Data, concatenated
 from ..factors import Fusion, Part
+from ..formats import AT_LOAD, Scheme
+from ..quantizer import quantize
 from ..shard import Shard
 from ..tensors import Tensors
 from ..weights import WeightReader
@@ -52,7 +55,7 @@ class Loader(Generic[Matrix, Value, Step]):
             part = Part(module, weight.data.shape[-2], (orders or {}).get(module))
             weights.append(_reordered(weight, part))
             parts.append(part)
-        return self._keep(_fused(*weights), Fusion(tuple(parts), gated))
+        return self._keep(self._fused(weights), Fusion(tuple(parts), gated))
 
     def summed_matrix(self, module: str) -> Matrix:
         """A projection whose results are summed over the ranks. Only rank 0 has the bias, so that it counts once."""
@@ -60,25 +63,42 @@ class Loader(Generic[Matrix, Value, Step]):
         fusion = Fusion((Part(module, weight.data.shape[-2]),))
         return self._keep(weight if self.shard.rank == 0 else Weight(weight.data), fusion)
 
+    def precise_matrix(self, *modules: str) -> Matrix:
+        """One that is too small to be worth quantizing, and that much depends on."""
+        weights = [Weight(self.read(f"{module}.weight"), self._bias(module)) for module in modules]
+        parts = (Part(module, weight.data.shape[0]) for module, weight in zip(modules, weights, strict=True))
+        return self._keep(self._fused(weights), Fusion(tuple(parts)))
+
+    def embedding(self, data: Data) -> Matrix:
+        """An embedding's table, or the output head."""
+        scheme = self.shard.model.scheme
+        return self.backend.matrix(Weight(self._quantized(data, scheme and scheme.of_embeddings)))
+
     def _keep(self, weight: Weight, fusion: Fusion) -> Matrix:
         matrix = self.backend.matrix(weight, fusion.gated)
         self.fusions[matrix] = fusion
         return matrix
 
     def _weight(self, module: str) -> Weight:
-        data = self.read(f"{module}.weight")
-        if f"{module}.bias" not in self.tensors:
-            return Weight(data)
-        return Weight(data, self.read(f"{module}.bias"))
+        data = self.reader.read_matrix(self.tensors[f"{module}.weight"])
+        return Weight(self._quantized(data, self.shard.model.scheme), self._bias(module))
+
+    def _bias(self, module: str) -> Tensor | None:
+        return self.read(f"{module}.bias") if f"{module}.bias" in self.tensors else None
+
+    def _quantized(self, data: Data, scheme: Scheme | None) -> Data:
+        if isinstance(data, Coded) or scheme is None or scheme.method != AT_LOAD:
+            return data
+        return quantize(data.to(self.backend.device), scheme)
+
+    def _fused(self, weights: list[Weight]) -> Weight:
+        if len(weights) == 1:
+            return weights[0]
+        data = concatenated([weight.data for weight in weights], self.backend.weight_dtype)
+        biases = [weight.bias for weight in weights if weight.bias is not None]
+        return Weight(data, torch.cat(biases, dim=-1) if biases else None)
 
 
 def _reordered(weight: Weight, part: Part) -> Weight:
-    return Weight(part.reordered(weight.data), None if weight.bias is None else part.reordered(weight.bias))
-
-
-def _fused(*weights: Weight) -> Weight:
-    if len(weights) == 1:
-        return weights[0]
-    data = torch.cat([weight.data for weight in weights], dim=-2)
-    biases = [weight.bias for weight in weights if weight.bias is not None]
-    return Weight(data, torch.cat(biases, dim=-1) if biases else None)
+    data = weight.data.with_outputs(part.reordered) if isinstance(weight.data, Coded) else part.reordered(weight.data)
+    return Weight(data, None if weight.bias is None else part.reordered(weight.bias))

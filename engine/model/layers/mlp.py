@@ -81,7 +81,7 @@ def _load_dense(spec: MlpSpec, loader: Loader[Matrix, Value, Step]) -> _Dense[Ma
     return _Dense(
         gate=spec.gate,
         gate_up=loader.matrix("gate_proj", "up_proj", gated=True),
-        output_gate=loader.matrix("mlp_gate") if spec.output_gate else None,
+        output_gate=loader.precise_matrix("mlp_gate") if spec.output_gate else None,
         down=loader.summed_matrix("down_proj"),
     )
 
@@ -89,7 +89,7 @@ def _load_dense(spec: MlpSpec, loader: Loader[Matrix, Value, Step]) -> _Dense[Ma
 def _load_experts(spec: ExpertsSpec, loader: Loader[Matrix, Value, Step]) -> Experts[Matrix]:
     return Experts(
         spec=spec,
-        router=loader.matrix("router"),
+        router=loader.precise_matrix("router"),
         choice_bias=loader.vector("choice_bias") if spec.sigmoid else None,
         scales=loader.vector("expert_scales") if spec.expert_scales else None,
         gate_up=loader.matrix("experts.gate_proj", "experts.up_proj", gated=True),

@@ -6,7 +6,7 @@ from typing import Generic
 
 import torch
 
-from ...backends.base import Backend, Embedding, Matrix, Norm, Step, Value, Weight
+from ...backends.base import Backend, Embedding, Matrix, Norm, Step, Value
 from ..spec import GateSpec, MlpSpec
 from ..tensors import OWN_EMBEDDING
 from .loader import Loader
@@ -39,7 +39,7 @@ def load_own_input(
     spec: MlpSpec, model_embedding: Embedding[Matrix], loader: Loader[Matrix, Value, Step]
 ) -> OwnInput[Matrix]:
     model = loader.shard.model
-    table = loader.backend.matrix(Weight(loader.read(OWN_EMBEDDING).T.contiguous()))
+    table = loader.embedding(loader.read(OWN_EMBEDDING).T.contiguous())
     scale = torch.tensor(math.sqrt(spec.width), dtype=loader.backend.weight_dtype).item()
     return OwnInput(
         activation=spec.gate,

@@ -91,3 +91,11 @@ def test_a_recurrent_state_counts_once_for_each_sequence(size):
     assert found["token_bytes"] == 20 << 10
     assert 60 << 20 < found["state_bytes"] < 70 << 20
     assert found["sequence_bytes"] == 1024 * found["token_bytes"] + found["state_bytes"]
+
+
+@pytest.mark.parametrize(("quantization", "share"), [("int8", 0.531), ("int4", 0.341), ("fp8", 0.516)])
+def test_quantized_weights_leave_more_for_the_pool(size, quantization, share):
+    plain = size("llama-3-8b", "--device", "h100")
+    found = size("llama-3-8b", "--device", "h100", "--quantization", quantization)
+    assert found["weight_bytes"] / plain["weight_bytes"] == pytest.approx(share, abs=0.001)
+    assert found["pool_bytes"] > plain["pool_bytes"]

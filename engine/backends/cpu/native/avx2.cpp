@@ -2,6 +2,7 @@
 #include "engine.h"
 
 #if defined(__x86_64__)
+#define KVBATON_AVX
 KVBATON_TARGET("avx2,fma")
 namespace kvbaton::avx2 {
 

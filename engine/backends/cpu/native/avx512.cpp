@@ -2,6 +2,7 @@
 #include "engine.h"
 
 #if defined(__x86_64__)
+#define KVBATON_AVX
 KVBATON_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
 namespace kvbaton::avx512 {
 

@@ -7,6 +7,7 @@
 #include "engine.h"
 
 #if defined(__x86_64__)
+#define KVBATON_AVX
 KVBATON_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
 namespace kvbaton::avx512_bf16::dot {
 

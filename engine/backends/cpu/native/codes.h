@@ -29,11 +29,7 @@ struct Statistics {
       : first_center(op.statistics + 3 * head * head_dim), center(first_center + head_dim), gains(center + head_dim) {}
 };
 
-typedef int32_t Integers __attribute__((vector_size(sizeof(Floats))));
-
-KVBATON_INLINE Floats to_floats(Words value) { return __builtin_convertvector(Integers(value), Floats); }
 KVBATON_INLINE Words truncate(Floats value) { return Words(__builtin_convertvector(value, Integers)); }
-KVBATON_INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 
 // A format gives -1 and 1 its extreme codes. Every code has a finite level.
 template <int Bits>

@@ -84,7 +84,7 @@ class Recurrence {
     const float k_scale = inverse_rms(k, size, 1e-6f / size) / std::sqrt(float(size));
     for (int dim = 0; dim < size; ++dim) q[dim] *= q_scale, k[dim] *= k_scale;
 
-    const float* b = projections(row) + num_channels_ + op_.out_width + head_;
+    const float* b = net_.factors + size_t(row) * 2 * net_.num_value_heads + head_;
     const double a = b[net_.num_value_heads] + net_.decay_biases[head_];
     const double softplus = a > 20 ? a : std::log1p(std::exp(a));
     const double decay = std::exp(-std::exp(double(net_.log_rates[head_])) * softplus);
@@ -144,7 +144,7 @@ class Recurrence {
   float decays_[kRunTokens], strengths_[kRunTokens];
 };
 
-// Each row of op.x has a token's q, k, v, z, b and a.
+// Each row of op.x has a token's q, k, v and z.
 inline void recur(Engine& engine, const Op& op) {
   const DeltaNet& net = op.delta_net;
   const Batch& batch = engine.batch;

@@ -94,8 +94,15 @@ struct Router {
 // As `Recurrence` and `DeltaNetSpec` have it.
 struct DeltaNet {
   const float *conv, *log_rates, *decay_biases;
+  const float* factors;  // [rows, b and then a]
   int32_t num_key_heads, num_value_heads, key_dim, value_dim, conv_width;
   int32_t first_head, head_size;  // where its heads' states begin among a sequence's, and the floats in each
+};
+
+// How a product's weights are kept, as `PackedMatrix` has it.
+struct Storage {
+  const int32_t* input_order;  // [matrices, depth], or null
+  int32_t depth, bits, floating, group_size;  // without bits, they are bfloat16
 };
 
 // One recorded call, as ops.py packs it. An op carries every shape that it needs, so the engine knows no model and
@@ -103,7 +110,7 @@ struct DeltaNet {
 struct Op {
   const float* x;  // [rows, x_width]
   float* out;      // [rows, out_width]
-  const Bf16* panels;
+  const char* panels;
   const float* bias;  // a product's, a router's choice bias, or attention's sink logits
   const float* norm;
   const float* key_norm;
@@ -118,6 +125,7 @@ struct Op {
   Gate gate;
   Router router;
   DeltaNet delta_net;
+  Storage storage;
 
   bool is_gated() const { return kind == Kind::gated_linear || kind == Kind::gated_experts; }
 };

@@ -4,6 +4,7 @@
 //   kLanes, Floats       the width of a vector, and a vector of that many floats
 //   kTileRows            how many rows of two vectors of sums fit in the registers
 //   fma(a, b, c)         a * b + c
+//   KVBATON_AVX          if it has AVX2's integer instructions at that width
 //   KVBATON_DOT_PAIRS    if it multiplies bfloat16 pairs itself, with dot_pairs() and to_bf16()
 //   KVBATON_FUSED_PAIRS  if it is to get the bits of those two from float32 arithmetic
 //
@@ -14,6 +15,9 @@
 // clang-format off
 #include "vectors.h"
 #include "tile.h"
+#include "product.h"
+#include "panels.h"
+#include "integers.h"
 #include "linear.h"
 #include "experts.h"
 #include "codes.h"

@@ -1,52 +1,41 @@
 // The matrix product, with the norm before it and the bias, activation or residual after it.
 //
-// Weights are packed as [panel][pair of inputs][kPanel columns][2], so a thread reads them as one stream. A task is one
-// panel for one band of rows. Each thread keeps its own copy of the band, normalized and laid out as
-// [tile][chunk of inputs][kTileRows][kChunk], which stays in its cache while the panels pass.
+// A task is one panel of weights for one band of rows. Each thread keeps its own copy of the band, normalized and laid
+// out as the weights' format likes, which stays in its cache while the panels pass.
 //
 // Experts' matrices follow one another, and each has bands of its own: the rows of the tokens that chose it.
 // So it is with heads and adapters, but their results go back to the rows that they came from.
 
-constexpr int kChunk = 32;
 constexpr int kBandBytes = 512 << 10;
 
-// A few rows are bound by memory. Intel's cores read it faster if each line is prefetched twice, the second time into
-// the first-level cache. AVX-512 with float32 operands is what only they run.
-constexpr bool kPrefetchTwice = kLanes == 16 && std::is_same_v<Operand, float>;
-constexpr int kStreamAhead = kPrefetchTwice ? 8192 : 4096, kNearAhead = 2048;  // bytes
-
-template <int Rows>
-struct Multiply {
-  // While it works it prefetches from `ahead` on, `pace` bytes for each pair of inputs.
-  __attribute__((noinline)) static void run(const Operand* left, const Bf16* panel, int depth, uintptr_t ahead,
-                                            int pace, float* sums) {
-    [[maybe_unused]] const ProductMode mode;
-    Tile<Rows> tile;
-    tile.clear();
-    for (int chunk = 0; chunk < depth; chunk += kChunk, left += kTileRows * kChunk) {
-      KVBATON_PRAGMA(GCC unroll 1)
-      for (int input = 0; input < kChunk; input += 2, panel += 2 * kPanel, ahead += pace) {
-        prefetch_pair(ahead);
-        if (kPrefetchTwice && Rows <= kTileRows / 2) prefetch_pair<Cache::first>(uintptr_t(panel) + kNearAhead);
-        tile.template add_pair<kChunk>(left + input, panel, panel + kPanel);
-      }
-    }
-    tile.save(sums, kPanel);
+// Calls body(product) with the class for that format, and the best instructions that this machine has for it.
+template <class Body>
+void with_product(const Storage& storage, const Body& body) {
+  if (!storage.bits) return body(Bf16Product{storage});
+  if (storage.floating) return storage.bits == 8 ? body(FloatProduct<8>{{storage}}) : body(FloatProduct<4>{{storage}});
+#ifdef KVBATON_AVX
+  if constexpr (kLanes == 16) {
+    if (__builtin_cpu_supports("avx512vnni"))
+      return storage.bits == 8 ? body(IntegerProduct<8, VnniDot>{storage}) : body(IntegerProduct<4, VnniDot>{storage});
   }
-};
+  if (storage.bits == 4) return body(IntegerProduct<4, NibbleDot>{storage});
+#else
+  if (storage.bits == 4) return body(IntegerProduct<4, ShortDot>{storage});
+#endif
+  body(IntegerProduct<8, ShortDot>{storage});
+}
 
-inline void copy_row(const Op& op, int row, Operand* to) {
-  const int width = op.x_width;
-  const float *x = op.x + size_t(row) * width, *norm = op.norm;
-  const float scale = norm ? inverse_rms(x, width, op.norm_eps) : 1.0f;
-  for (int chunk = 0; chunk < width; chunk += kChunk, to += kTileRows * kChunk) {
-    KVBATON_UNROLL for (int offset = 0; offset < kChunk; offset += kLanes) {
-      const int input = chunk + offset;
-      Floats part = load_first(x + input, width - input);
-      if (norm) part = part * scale * load_first(norm + input, width - input);
-      store_operands(to + offset, part);
-    }
+// If the matrix takes its inputs in an order of its own, they are first gathered into `work`.
+inline Input input_of(const Op& op, int row, int matrix, float* work) {
+  const float* x = op.x + size_t(row) * op.x_width;
+  const Input input{x, op.norm, op.x_width, op.norm ? inverse_rms(x, op.x_width, op.norm_eps) : 1.0f};
+  if (!op.storage.input_order) return input;
+  const int32_t* order = op.storage.input_order + size_t(matrix) * op.storage.depth;
+  for (int place = 0; place < op.storage.depth; ++place) {
+    const int index = order[place];
+    work[place] = index == op.x_width ? 0 : x[index] * input.scale * (op.norm ? op.norm[index] : 1);
   }
+  return {work, nullptr, op.storage.depth, 1.0f};
 }
 
 KVBATON_INLINE void finish_row(const Op& op, int row, int panel, const float* bias, const float* addend,
@@ -101,17 +90,19 @@ inline void form_bands(Engine& engine, const Op& op, const Grouping* grouping, i
     add_bands(engine.bands, {matrix, starts[matrix], starts[matrix + 1] - starts[matrix]}, band_tiles);
 }
 
-inline void linear(Engine& engine, const Op& recorded, int num_rows) {
-  const int depth = round_up(recorded.x_width, kChunk);
+template <class Product>
+void multiply_bands(Engine& engine, const Op& recorded, const Product& product, int num_rows) {
   const int panel_outputs = recorded.is_gated() ? kLanes : kPanel;
   const int num_panels = ceil_div(recorded.out_width, panel_outputs);
-  const size_t tile_size = size_t(kTileRows) * depth, panel_size = size_t(kPanel) * depth;
-  const int band_tiles = std::max<int>(3, kBandBytes / (tile_size * sizeof(Operand)));
+  const size_t tile_bytes = product.tile_bytes(), panel_bytes = product.panel_bytes();
+  const size_t order_bytes = recorded.storage.input_order ? recorded.storage.depth * sizeof(float) : 0;
+  const size_t work_bytes = std::max(product.work_bytes(), order_bytes);
+  const int band_tiles = std::max<int>(3, kBandBytes / tile_bytes);
   const Grouping* grouping = group_rows(engine, recorded, num_rows);
   form_bands(engine, recorded, grouping, num_rows, band_tiles);
   int most_rows = 0;
   for (const Band& band : engine.bands) most_rows = std::max(most_rows, band.num_rows);
-  engine.reserve_scratch(Tiling(most_rows).num_tiles * tile_size * sizeof(Operand));
+  engine.reserve_scratch(work_bytes + Tiling(most_rows).num_tiles * tile_bytes);
   // The rows to read and to write, by place. Experts' results stay sorted until they are mixed.
   const int32_t* sources = grouping && recorded.kind != Kind::experts ? grouping->rows.data() : nullptr;
   const int32_t* targets = recorded.kind != Kind::gated_experts ? sources : nullptr;
@@ -123,27 +114,27 @@ inline void linear(Engine& engine, const Op& recorded, int num_rows) {
     const Band band = engine.bands[band_index];
     const Tiling tiling(band.num_rows);
     Scratch& scratch = engine.scratch[thread];
-    Operand* left = reinterpret_cast<Operand*>(scratch.lines.data());
+    char *work = reinterpret_cast<char*>(scratch.lines.data()), *left = work + work_bytes;
     if (scratch.holds != band_index) {
       for (int tile = 0; tile < tiling.num_tiles; ++tile)
-        for (int row = 0, start = band.first_row + tiling.start(tile); row < tiling.size(tile); ++row)
-          copy_row(op, sources ? sources[start + row] : start + row, left + tile * tile_size + row * kChunk);
+        for (int row = 0, start = band.first_row + tiling.start(tile); row < tiling.size(tile); ++row) {
+          const int source = sources ? sources[start + row] : start + row;
+          const Input input = input_of(op, source, band.matrix, reinterpret_cast<float*>(work));
+          product.copy_row(input, left + tile * tile_bytes, row);
+        }
       scratch.holds = band_index;
     }
     const size_t stored_panel = size_t(band.matrix) * num_panels + panel;
-    const Bf16* weights = op.panels + stored_panel * panel_size;
+    const char* weights = product.open(op.panels + stored_panel * panel_bytes, work);
     const float* bias = op.bias ? op.bias + stored_panel * kPanel : nullptr;
-    // A single tile is bound by memory, and prefetches just ahead of itself. Several share out the next panel.
-    const int pace = ceil_div(kPairBytes, tiling.num_tiles);
-    uintptr_t ahead = uintptr_t(weights) + (tiling.num_tiles == 1 ? kStreamAhead : panel_size * sizeof(Bf16));
-    for (int tile = 0; tile < tiling.num_tiles; ++tile, ahead += pace * (depth / 2)) {
+    for (int tile = 0; tile < tiling.num_tiles; ++tile) {
       const int start = band.first_row + tiling.start(tile), size = tiling.size(tile);
       alignas(64) float sums[kTileRows * kPanel];
       for (int row = 0; row < size; ++row) {  // the rows are too far apart for the hardware to foresee
         const uintptr_t out = uintptr_t(op.out + size_t(row_at(start + row)) * op.out_width + panel * panel_outputs);
         for (size_t line = 0; line < panel_outputs * sizeof(float); line += 64) prefetch(out + line);
       }
-      with_rows<Multiply>(size, left + tile * tile_size, weights, depth, ahead, pace, &sums[0]);
+      product.multiply(left + tile * tile_bytes, weights, {tile, tiling.num_tiles, size}, sums);
       for (int place = start; place < start + size; ++place) {
         const bool is_adapted = op.addend && engine.batch.adapter_of(place, num_rows);
         const float* addend = is_adapted ? op.addend + (size_t(place) * num_panels + panel) * kPanel : nullptr;
@@ -153,16 +144,24 @@ inline void linear(Engine& engine, const Op& recorded, int num_rows) {
   });
 }
 
+inline void linear(Engine& engine, const Op& op, int num_rows) {
+  with_product(op.storage, [&](const auto& product) { multiply_bands(engine, op, product, num_rows); });
+}
+
 // An embedding is a column of a packed matrix, so a tied head needs no second copy.
 inline void embed(Engine& engine, const Op& op, int num_rows) {
   for (const Token& token : engine.batch.tokens)
     require(token.id >= 0 && token.id < op.vocab_size, "a token id is outside the vocabulary");
-  const size_t panel_size = size_t(kPanel) * round_up(op.out_width, kChunk);
-  engine.for_rows(num_rows, [&](int row) {
-    const int id = engine.batch.tokens[row].id;
-    const Bf16* column = op.panels + id / kPanel * panel_size + id % kPanel * 2;
-    float* out = op.out + size_t(row) * op.out_width;
-    for (int input = 0; input < op.out_width; ++input)
-      out[input] = widen(column[input / 2 * 2 * kPanel + input % 2]) * op.scale;
+  const int32_t* order = op.storage.input_order;
+  with_product(op.storage, [&](const auto& product) {
+    engine.for_rows(num_rows, [&](int row) {
+      const int id = engine.batch.tokens[row].id;
+      const char* panel = op.panels + id / kPanel * product.panel_bytes();
+      float* out = op.out + size_t(row) * op.out_width;
+      for (int place = 0; place < op.storage.depth; ++place) {
+        const int input = order ? order[place] : place;
+        if (input < op.out_width) out[input] = product.weight(panel, id % kPanel, place) * op.scale;
+      }
+    });
   });
 }

@@ -1,6 +1,7 @@
 // Arithmetic on one path's vectors, in the vector extensions that GCC and Clang share.
 
 typedef uint32_t Words __attribute__((vector_size(sizeof(Floats))));  // as data, each is a pair of bfloat16
+typedef int32_t Integers __attribute__((vector_size(sizeof(Floats))));
 typedef Bf16 Halves __attribute__((vector_size(sizeof(Floats) / 2)));
 
 // The left side of a product: activations, queries and attention weights.
@@ -60,6 +61,8 @@ KVBATON_INLINE void store_operands(Operand* to, Floats value) {
 
 KVBATON_INLINE Floats splat(float value) { return value - Floats{}; }  // unlike adding zero, this compiles to nothing
 KVBATON_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+KVBATON_INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
+KVBATON_INLINE Floats to_floats(Words value) { return __builtin_convertvector(Integers(value), Floats); }
 
 KVBATON_INLINE float sum_of_lanes(Floats value) {
   float lanes[kLanes];
