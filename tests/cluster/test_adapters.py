@@ -164,6 +164,37 @@ def test_two_ranks_take_an_adapter_under_a_stream_and_score_as_peft_does(model, 
     asyncio.run(check())
 
 
+def test_overlapping_steps_leave_a_gap_for_a_change(checkpoint, sources, monkeypatch):
+    """As on a GPU. The runner refuses new adapters while a step is in flight."""
+    load_runner = rank.load_runner
+
+    def load_overlapping(*arguments):
+        runner = load_runner(*arguments)
+        runner.info = replace(runner.info, depth=2)
+        make_batch = runner._batch
+
+        def with_carried_tokens(rows):  # which only the GPU's backend fills in
+            batch = make_batch(rows)
+            if batch.carried is not None:
+                batch.token_ids[batch.carried.targets] = batch.carried.sampled[batch.carried.sources].tolist()
+            return batch
+
+        runner._batch = with_carried_tokens
+        return runner
+
+    monkeypatch.setattr(rank, "load_runner", load_overlapping)
+
+    async def check():
+        async with running(checkpoint, "a", adapters={"all": sources["all"]}) as (driver, _):
+            requests = one_for_each(driver, max_tokens=300)
+            expected = await answers(driver, requests)
+            streaming = asyncio.ensure_future(answers(driver, requests))
+            await driver.apply({"adapters": {name: str(sources[name]) for name in ("wide", "all")}})
+            assert await streaming == expected
+
+    asyncio.run(check())
+
+
 def test_requests_and_beams_finish_on_the_adapter_that_they_began_with(opened, sources):
     beams = {"model": "mine", "prompt": PROMPT, "use_beam_search": True, "n": 3, "max_tokens": 12, "ignore_eos": True}
 

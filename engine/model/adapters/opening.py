@@ -1,12 +1,9 @@
 """Opens adapters in the head: pins each one's revision, refuses what cannot run on this model, and takes its digest."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-
-from msgspec import ValidationError
 
 from ...errors import StartError
 from ..factors import Factors
@@ -14,7 +11,7 @@ from ..families.unsupported import UnsupportedError
 from ..files import ModelFiles
 from ..tensors import TensorTable
 from .adapter import Adapter
-from .settings import Settings
+from .settings import Settings, read_settings
 from .stored import WEIGHTS, Projections, digest_of, read_factors
 
 _CONFIG = "adapter_config.json"
@@ -38,7 +35,7 @@ def open_adapters(sources: Mapping[str, str], table: TensorTable) -> dict[str, A
 
 def _open(source: str, projections: Projections) -> Adapter:
     files = ModelFiles.resolve(source, revision=None, config_file=_CONFIG)
-    settings = _read_settings(files.require(_CONFIG))
+    settings = read_settings(files.require(_CONFIG))
     factors = read_factors(_find_weights(files), projections)
     if not factors:
         raise StartError(f"its {WEIGHTS} has no factors for the text model")
@@ -48,19 +45,6 @@ def _open(source: str, projections: Projections) -> Adapter:
     if not all((pair.b * scales[module]).isfinite().all() for module, pair in factors.items()):
         raise StartError("its lora_alpha is not a finite number, or is too large")
     return Adapter(digest_of(factors, scales), source, files.revision, files.folder, scales)
-
-
-def _read_settings(path: Path) -> Settings:
-    try:
-        written = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartError(f"{path} cannot be read as JSON: {error}") from error
-    if not isinstance(written, dict):
-        raise StartError(f"{path} is not a JSON object")
-    try:
-        return Settings.parse(written)
-    except ValidationError as error:
-        raise StartError(f"{path} is not valid: {error}") from error
 
 
 def _find_weights(files: ModelFiles) -> Path:

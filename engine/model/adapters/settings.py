@@ -1,13 +1,16 @@
 """Reads adapter_config.json, and refuses every setting under which PEFT would compute more than W + scale * b @ a."""
 
+import json
 import math
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from ...errors import StartError
 from ..families.unsupported import UnsupportedError
 
 _T = TypeVar("_T")
@@ -79,15 +82,28 @@ class Settings(Struct, frozen=True):
         if self.exclude_modules and _is_among(module, self.exclude_modules):
             return True
         targets = self.target_modules
-        if targets in (None, "all-linear"):
+        if targets is None or targets == "all-linear":
             return False
-        assert targets is not None
         if not _is_among(module, targets):
             return True
         layers = self.layers_to_transform
         if layers in (None, []) or module in targets:
             return False
         return layer not in (layers if isinstance(layers, list) else [layers])
+
+
+def read_settings(path: Path) -> Settings:
+    """Raises UnsupportedError or StartError."""
+    try:
+        written = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartError(f"{path} cannot be read as JSON: {error}") from error
+    if not isinstance(written, dict):
+        raise StartError(f"{path} is not a JSON object")
+    try:
+        return Settings.parse(written)
+    except msgspec.ValidationError as error:
+        raise StartError(f"{path} is not valid: {error}") from error
 
 
 def _first_match(by_pattern: Mapping[str, _T], module: str, default: _T) -> _T:

@@ -16,6 +16,9 @@ from tests.families import FAMILIES
 
 from .test_tensor_parallel import ThreadGroup
 
+# On loading, PEFT may add factors for routed experts that were never trained, and that change nothing.
+pytestmark = pytest.mark.filterwarnings("ignore:Found missing adapter keys.*experts")
+
 TOKENS = prompt(40)
 PATTERNS = {
     "use_rslora": True,
