@@ -18,6 +18,7 @@ from kvbaton.engine.step import Row, StepPlan
 from tests.checkpoints import VOCAB_SIZE, tiny_checkpoint
 
 NATIVE = vector_paths()
+FLOAT32_PATHS = [path for path in NATIVE if path != "avx512_bf16"]  # on which operands are not rounded
 BACKENDS = [None, *NATIVE]
 KV_ERRORS = {"fp8": 0.03, "int8": 0.009, "int4": 0.11, "int2": 0.37}  # what rounding Gaussian numbers costs, and a bit
 
@@ -128,6 +129,15 @@ def assert_matches(actual, expected, path):
     errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.max() < (1e-4 if path is None else 0.06)
     assert errors.mean() < (1e-4 if path is None else 0.02)
+
+
+def assert_beats_bfloat16(actual, expected, in_bfloat16):
+    """For a path that rounds operands to bfloat16: at most positions it is closer than transformers in that type."""
+
+    def usual_errors(found):
+        return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(torch.tensor([0.5, 0.75]))
+
+    assert (usual_errors(actual) < usual_errors(in_bfloat16)).all()
 
 
 def shard(folder):

@@ -35,6 +35,11 @@ def fingerprint(previous, token):
     return hash((previous, token))  # of ints only, so the same in every process
 
 
+def origin(adapter):
+    """What comes before a sequence's first slot. An adapter's digest is a number here."""
+    return int(adapter or 0)
+
+
 def seen(length, info):
     """The positions that the last of `length` tokens attends to."""
     if info is None or info.window is None:
@@ -50,7 +55,7 @@ def reference(request, info=None):
     """The right output, computed with no pool."""
     slots, output = [], []
     for token in request.prompt:
-        slots.append(fingerprint(slots[-1] if slots else 0, token))
+        slots.append(fingerprint(slots[-1] if slots else origin(request.adapter), token))
     while len(output) < request.max_tokens and not (output and output[-1] in request.sampling.stop_ids):
         output.append(draw([slots[p] for p in seen(len(slots), info)], request.sampling.seed, len(output)))
         slots.append(fingerprint(slots[-1], output[-1]))
@@ -127,13 +132,14 @@ class FakeModel:
             return []
         draw, history = row.sample, row.sample.history
         num_prompt = len(history) - draw.position
-        right = reference(Request(history[:num_prompt], draw.position + row.max_draft_tokens, draw.sampling), self.info)
+        max_tokens = draw.position + row.max_draft_tokens
+        right = reference(Request(history[:num_prompt], max_tokens, draw.sampling, adapter=row.adapter), self.info)
         return [token if token >= self.num_misdrafted else token + 1 for token in right[draw.position :]]
 
     def _run_stage(self, row):
         size, (first, stop, total) = self.info.block_size, row.stage.layers
         assert row.sample is None and not row.score_ids and total == self.info.num_layers
-        previous = 0
+        previous = origin(row.adapter)
         for value in [value for block in row.blocks for value in self.memory[block]][: row.start]:
             assert value != GARBAGE and not isinstance(value, Residual), "read a slot that nothing had written"
             previous, num_layers = value if isinstance(value, Partial) else (value, total)
@@ -169,7 +175,7 @@ class FakeModel:
         tokens = row.token_ids if row.carried_from is None else [self._last[row.carried_from].token_id]
         self.num_tokens_run += len(tokens)
         for position, token in enumerate(tokens, start=row.start):
-            slots.append(fingerprint(slots[-1] if slots else 0, token))
+            slots.append(fingerprint(slots[-1] if slots else origin(row.adapter), token))
             self.memory[table[position // size]][position % size] = slots[-1]
         self._run_sliding_groups(row, slots)
         self._run_state(row, slots)

@@ -20,6 +20,7 @@ FIRST_SEED_WITH_PIPELINES = 250
 FIRST_SEED_WITH_NEIGHBOURS = 400
 FIRST_SEED_WITH_GROUPS = 1000
 FIRST_SEED_WITH_STATES = 2000
+FIRST_SEED_WITH_ADAPTERS = 3000
 
 
 def run(seed):
@@ -40,10 +41,10 @@ def run(seed):
         info |= {"num_blocks": rng.choice([160, 400]) // info["block_size"], "chunk_tokens": rng.choice([1, 3, 8])}
     if seed >= FIRST_SEED_WITH_NEIGHBOURS:
         info |= {"num_shared_cores": rng.choice([0, 0, 2, 5])}
-    if seed >= FIRST_SEED_WITH_STATES and "window" not in info:
+    if FIRST_SEED_WITH_STATES <= seed < FIRST_SEED_WITH_ADAPTERS and "window" not in info:
         info |= {"num_state_blocks": rng.choice([1, 2, 5]), "turn_end_ids": frozenset(range(4)), "max_draft_tokens": 0}
         info["num_blocks"] += rng.choice([2, 2, 5, 20]) * info["num_state_blocks"]
-    elif seed >= FIRST_SEED_WITH_GROUPS and "window" not in info and rng.random() < 0.8:
+    elif FIRST_SEED_WITH_GROUPS <= seed < FIRST_SEED_WITH_STATES and "window" not in info and rng.random() < 0.8:
         info |= {"num_groups": rng.choice([2, 2, 3, 5]), "group_window": rng.choice([2, 3, 8, 13])}
         info["num_blocks"] = max(info["num_blocks"], rng.choice([3, 6, 12]) * info["num_groups"])
     world = World(
@@ -64,6 +65,8 @@ def run(seed):
     for _ in range(rng.randint(5, 30)):
         if is_quiet and rng.random() < 0.6:
             world.run_until(lambda: all(call.last or call.aborted for call in world.calls))
+        if seed >= FIRST_SEED_WITH_ADAPTERS and rng.random() < 0.25:
+            world.serve_adapters(rng.sample(["1", "2", "3"], rng.randint(0, 3)))
         submit(world, rng, stems, capacity, priorities)
         world.run_for(rng.choice([0, 0, 10, 50, 200]) * rng.random())
         if rng.random() < 0.15:
@@ -98,6 +101,8 @@ def submit(world, rng, stems, capacity, priorities):
         tuple(prompt), max_tokens, sampling, background=rng.random() < 0.2, score_prompt=rng.random() < 0.1
     )
     request = replace(request, priority=priorities[length % len(priorities)])
+    if world.adapters:
+        request = replace(request, adapter=rng.choice([None, *world.adapters]))
     kind = rng.random()
     if kind < 0.1:  # several choices
         world.submit_all([replace(request, forks=True, sampling=replace(sampling, seed=seed)) for seed in range(3)])
@@ -108,7 +113,7 @@ def submit(world, rng, stems, capacity, priorities):
             output = tuple(output[: rng.randint(1, 2)])
             world.submit_all([replace(request, output=output, max_tokens=len(output) + 1)] * 2)
         else:
-            world.submit([*request.prompt, *output], 1)
+            world.submit([*request.prompt, *output], 1, adapter=request.adapter)
     else:
         world.submit_all([request])
 

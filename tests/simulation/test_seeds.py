@@ -5,12 +5,14 @@ import pytest
 from kvbaton.cluster.router.attempts import Attempts
 from kvbaton.cluster.worker import worker
 from kvbaton.engine.kv import window
+from kvbaton.engine.kv.keys import KeyChain
 from kvbaton.engine.scheduling import block_manager
 from kvbaton.engine.scheduling.block_manager import BlockManager
 from kvbaton.transfer.fetch.copies import CopyTable
 from kvbaton.transfer.fetch.fetcher import Fetcher
 
 from .scenario import (
+    FIRST_SEED_WITH_ADAPTERS,
     FIRST_SEED_WITH_GROUPS,
     FIRST_SEED_WITH_NEIGHBOURS,
     FIRST_SEED_WITH_PRIORITIES,
@@ -26,6 +28,7 @@ from .scenario import (
         *range(FIRST_SEED_WITH_NEIGHBOURS, FIRST_SEED_WITH_NEIGHBOURS + 50),
         *range(FIRST_SEED_WITH_GROUPS, FIRST_SEED_WITH_GROUPS + 80),
         *range(FIRST_SEED_WITH_STATES, FIRST_SEED_WITH_STATES + 80),
+        *range(FIRST_SEED_WITH_ADAPTERS, FIRST_SEED_WITH_ADAPTERS + 50),
     ],
 )
 def test_seed(seed):
@@ -113,6 +116,12 @@ def test_a_snapshot_that_is_copied_twice_is_caught(monkeypatch):
     monkeypatch.setattr(BlockManager, "pending_copies", lambda self, sequence: self._tables[sequence].pending_copies)
     seeds = range(FIRST_SEED_WITH_STATES, FIRST_SEED_WITH_STATES + 80)
     assert any("a state is of another prefix" in failure_of(seed) for seed in seeds)
+
+
+def test_keys_that_leave_out_the_adapter_are_caught(monkeypatch):
+    monkeypatch.setattr(worker, "key_chain", lambda root, request, size: KeyChain(root, request.cache_salt, size))
+    seeds = range(FIRST_SEED_WITH_ADAPTERS, FIRST_SEED_WITH_ADAPTERS + 50)
+    assert any("wrong tokens" in failure_of(seed) for seed in seeds)
 
 
 def test_the_seeds_take_every_way_between_statuses(monkeypatch):

@@ -15,6 +15,7 @@ from kvbaton.cluster.router.health import TICK_S
 from kvbaton.cluster.router.router import Router
 from kvbaton.cluster.worker.worker import Worker
 from kvbaton.engine.config import Config
+from kvbaton.engine.model.adapters.adapter import Adapter
 from kvbaton.engine.request import Finish, Request
 from kvbaton.engine.step import RunnerInfo
 from kvbaton.transfer.fetch.link import Endpoint
@@ -70,6 +71,8 @@ class Host:
         self.links = FakeLinks(self)
         self.alive, self.frozen, self.stuck = True, False, False
         self.up = self.down = None
+        self.adapters = ()
+        self._adapter_changes = deque()
         self._launched = deque()
         self._missed = []
 
@@ -116,6 +119,10 @@ class Host:
             return
         commands = decode_commands(data[4:])
         for command in commands:
+            if isinstance(command, messages.HoldAdapters):
+                self._adapter_changes.append(command)
+                self.after(5 * self.world.delay_ms(), self._change_adapters)
+                continue
             self.worker.handle(command)
             if isinstance(command, StartTransfer):
                 self.links.start(command.transfer)
@@ -125,6 +132,13 @@ class Host:
         self._work()
         if all(isinstance(command, messages.Ping) for command in commands):
             assert was_stepping or not self._launched, "the worker had work, but slept until a ping"
+
+    def _change_adapters(self):
+        command = self._adapter_changes.popleft()
+        self.adapters = tuple(adapter.digest for adapter in command.adapters)
+        if self.up:
+            held = messages.AdaptersHeld(command.number, self.adapters, {})
+            self.up.send(frame(messages.Report([held], self.worker._reported_stats, [], [], [], [])))
 
     def _core_part(self):
         if not self.world.info.shares_cores:
@@ -142,6 +156,7 @@ class Host:
 
     def _work(self):
         while plan := self.worker.plan(self._core_part()):
+            assert all(row.adapter in (None, *self.adapters) for row in plan.rows), "the worker lacks an adapter"
             self._launched.append(plan)
             if len(self._launched) == 1:
                 self.after(step_ms(plan), self._collect)
@@ -179,6 +194,7 @@ class World:
             {"model": "fake", "workers": 2, "local_prefill": "never", "timeouts": timeouts} | settings
         )
         self.now_ms = 0.0
+        self.adapters = {}  # that are served
         self.poison = None  # a token that kills whichever worker runs it
         self.hosts, self.calls, self.history = [], [], []
         self._events, self._order, self._epochs = [], count(), count()
@@ -243,6 +259,9 @@ class World:
         return calls
 
     def _open_calls(self, calls):
+        for call in calls:  # as it is refused, if its adapter went while it waited for a router
+            call.aborted = call.request.adapter not in (None, *self.adapters)
+        calls = [call for call in calls if not call.aborted]
         requests = [replace(call.request, output=tuple(call.output)) for call in calls]
         for call, state in zip(calls, self.router.submit(requests, self.now_ms), strict=True):
             call.state, self._open[state.id] = state, call
@@ -264,6 +283,14 @@ class World:
         self.router.reconfigure(self.config)
         self._flush()
 
+    def serve_adapters(self, digests):
+        proposed = {digest: Adapter(digest, "", None, None, {}) for digest in digests}
+        self.router.adapters.propose(proposed)
+        self._flush()
+        self.run_until(lambda: self.router.adapters.are_held(proposed))
+        self.router.adapters.accept()
+        self.adapters = proposed
+
     # The head and the supervisor.
 
     @property
@@ -277,7 +304,7 @@ class World:
                 host.down.send(None)
         self._unsent += self._open.values()  # their clients resume them
         self._open = {}
-        self.router = Router(self.config, 100_000, next(self._epochs))
+        self.router = Router(self.config, 100_000, next(self._epochs), self.adapters)
 
     def hear(self, router, host, data):
         if router is not self.router:

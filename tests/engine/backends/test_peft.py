@@ -11,7 +11,7 @@ from kvbaton.engine.model.adapters.opening import open_adapters
 from kvbaton.engine.model.adapters.weights import read_adapter
 from kvbaton.engine.step import StepPlan
 from tests.adapters import peft_adapter
-from tests.engine.harness import BACKENDS, assert_matches, load, opened, oracle, prompt, row, tables
+from tests.engine.harness import FLOAT32_PATHS, NATIVE, assert_matches, load, opened, oracle, prompt, row, tables
 from tests.families import FAMILIES
 
 from .test_tensor_parallel import ThreadGroup
@@ -57,7 +57,7 @@ def adapted_plan(runner, model, adapter, rank=0, num_ranks=1):
     return StepPlan((replace(row(TOKENS, blocks), adapter=adapter.digest),))
 
 
-@pytest.mark.parametrize("path", BACKENDS[:2])
+@pytest.mark.parametrize("path", [None, *FLOAT32_PATHS[:1]])
 @pytest.mark.parametrize("case", CASES)
 def test_logits(trained, case, path):
     model, adapter, expected = trained(case)
@@ -65,7 +65,7 @@ def test_logits(trained, case, path):
     assert_matches(runner.logits(adapted_plan(runner, model, adapter)), expected, path)
 
 
-@pytest.mark.parametrize("path", BACKENDS[:2])
+@pytest.mark.parametrize("path", [None, *FLOAT32_PATHS[:1]])
 @pytest.mark.parametrize("case", ["llama", "phi3", "glm4_moe", "deepseek_v3", "gemma4", "qwen3_next"])
 def test_two_ranks(trained, case, path):
     model, adapter, expected = trained(case)
@@ -79,3 +79,10 @@ def test_two_ranks(trained, case, path):
     with ThreadPoolExecutor(2) as ranks:
         found, _ = ranks.map(run, range(2))
     assert_matches(found, expected, path)
+
+
+@pytest.mark.parametrize("path", NATIVE)
+def test_every_vector_path(trained, path):
+    model, adapter, expected = trained("llama")
+    runner = load(model, path)
+    assert_matches(runner.logits(adapted_plan(runner, model, adapter)), expected, path)

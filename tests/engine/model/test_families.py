@@ -24,7 +24,9 @@ from kvbaton.engine.step import StepPlan
 from tests.engine.backends.test_tensor_parallel import ThreadGroup
 from tests.engine.harness import (
     BACKENDS,
+    FLOAT32_PATHS,
     NATIVE,
+    assert_beats_bfloat16,
     assert_matches,
     load,
     logits,
@@ -44,13 +46,16 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 @cache
-def expected(folder):
-    return oracle(folder, TOKENS, attention="eager")
+def expected(folder, dtype=torch.float32):
+    return oracle(folder, TOKENS, dtype, attention="eager")
 
 
 def assert_right(found, folder, path):
     """Rounding can turn a close choice between two experts, so outside float32 a few tokens may be further off."""
     wanted = expected(folder)[: len(found)]
+    if path == "avx512_bf16":
+        assert_beats_bfloat16(found, wanted, expected(folder, torch.bfloat16)[: len(found)])
+        return
     if path is not None and opened(folder).spec.chosen_share:
         errors = (found - wanted).norm(dim=-1) / wanted.norm(dim=-1)
         usual = errors <= errors.quantile(0.9)
@@ -86,7 +91,7 @@ def test_two_ranks(saved, family, path):
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in UNQUANTIZABLE])
-@pytest.mark.parametrize("path", [None, *NATIVE[:1]])
+@pytest.mark.parametrize("path", [None, *FLOAT32_PATHS[:1]])
 def test_quantized_kv(saved, family, path):
     found = logits(load(saved(family), path, block_size=32, kv={"dtype": "int8"}), TOKENS[:60], chunk=37)
     wanted = expected(saved(family))[:60]
