@@ -14,6 +14,7 @@ from ..errors import StartError
 from .families.registry import FAMILIES, Family
 from .families.unsupported import UnsupportedError
 from .files import ModelFiles
+from .schemes.config import with_scheme
 from .spec import Checkpoint, ModelSpec
 
 log = logging.getLogger("kvbaton")
@@ -59,7 +60,7 @@ def read_config(files: ModelFiles) -> tuple[Any, ModelSpec]:
     try:
         family = _find_family(settings)
         config = AutoConfig.from_pretrained(path.parent)
-        return config, family.read_spec(config)
+        return config, with_scheme(family.read_spec(config), settings)
     except UnsupportedError as error:
         raise StartError(f"{files.name} {error}") from None
     except Exception as error:  # transformers' validators share no base class
@@ -96,10 +97,6 @@ def _find_family(settings: dict[str, Any]) -> Family:
     has_own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or {})
     if architectures and not any(_is_stock(name, family, has_own_code) for name in architectures):
         raise UnsupportedError(f"the architecture {architectures[0]}", family.architecture)
-    quantization = settings.get("quantization_config") or settings.get("quantization")
-    if quantization:
-        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-        raise UnsupportedError(f"quantized weights ({method})", "bfloat16, float16 and float32 weights")
     return family
 
 

@@ -1,10 +1,12 @@
 """The formats that quantized weights take in memory, and how a model comes to have them. It loads no torch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
 CHUNK = 32  # the inputs that kernels take at a time. A group is whole chunks
 GROUP_BYTES = 4  # of a group's scale and zero point
+MX_GROUP_SIZE = 32  # the inputs that share an exponent in MXFP4
 
 
 class Format(StrEnum):
@@ -33,10 +35,24 @@ class Scheme:
     method: str  # AT_LOAD, or a checkpoint's: awq, gptq, gptq_v2, compressed-tensors, fp8 or mxfp4
     format: Format  # of most matrices
     group_sizes: tuple[int, ...] = ()  # those that the config names, along either axis. The first is the usual one
+    other_formats: tuple[Format, ...] = ()  # that the config gives to some matrices
+    activation_order: bool = False  # every quantized module must list its inputs' groups
+    asymmetric: bool = False  # every quantized module must have zero points, which its layout would let it omit
+
+    @classmethod
+    def of(cls, method: str, formats: Iterable[Format], group_sizes: Iterable[int | None]) -> "Scheme":
+        """From all that a config names, the usual first. There a group size of -1 or none means a whole row."""
+        usual, *others = dict.fromkeys(formats)
+        sizes = dict.fromkeys(size for size in group_sizes if size is not None and size > 0)
+        return cls(method, usual, tuple(sizes), tuple(others))
 
     @classmethod
     def at_load(cls, format: Format) -> "Scheme":
         return cls(AT_LOAD, format, (_GROUP_SIZES_AT_LOAD[format],))
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        return (self.format, *self.other_formats)
 
     @property
     def of_embeddings(self) -> "Scheme | None":

@@ -6,7 +6,7 @@ that loads a layer does not depend on what a family calls that tensor on disk. I
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -91,14 +91,18 @@ class TensorTable:
                 return own_start + stored_name.removeprefix(stored_start)
         return stored_name
 
-    def unread(self, stored_names: Iterable[str]) -> list[str]:
-        """Those that the table neither lists nor ignores. The model that wrote them computes something else."""
-        listed: set[str] = set()
+    def entries(self) -> Iterator[tuple[str, TensorSpec]]:
+        """Every name that a checkpoint may have a use for, and its tensor."""
         for tensors in (self.outer, *self.layers):
             for tensor in tensors.values():
-                listed.update(map(tensor.name_of, range(tensor.num_experts or 1)))
+                for expert in range(tensor.num_experts or 1):
+                    yield tensor.name_of(expert), tensor
                 if tensor.otherwise is not None:
-                    listed.add(tensor.otherwise.name)
+                    yield tensor.otherwise.name, tensor.otherwise
+
+    def unread(self, stored_names: Iterable[str]) -> list[str]:
+        """Those that the table neither lists nor ignores. The model that wrote them computes something else."""
+        listed = {name for name, _ in self.entries()}
         unlisted = [name for name in stored_names if self.own_name(name) not in listed]
         return [name for name in unlisted if not any(re.match(pattern, name) for pattern in self.ignored)]
 

@@ -93,7 +93,7 @@ def test_equivalent_rope_configs(tmp_path):
         ({"rope_scaling": {"type": "unheard-of"}}, "unheard-of"),
         ({"partial_rotary_factor": 0.5}, "partial rotary"),
         ({"hidden_act": "relu2"}, "activation 'relu2'"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized weights \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantized weights \(hqq\)"),
         ({"num_key_value_heads": 3}, "4 heads over 3 KV heads"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
     ],

@@ -240,7 +240,7 @@ def test_either_name_of_a_nested_text_model(saved, tmp_path, start):
         ("gemma3_text", {"hidden_activation": "relu"}, "activation 'relu'"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}, "linear attention alone"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, r"quantized weights \(mxfp4\)"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "quark"}}, r"quantized weights \(quark\)"),
         ("mistral3", {"text_config": {"model_type": "ministral3"}}, "text model of type 'ministral3'"),
         ("mixtral", {"num_experts_per_tok": 8}, "chooses 8 of 7 experts"),
         ("glm4_moe", {"n_group": 3}, "20 experts do not make 3 equal groups"),
