@@ -6,6 +6,7 @@ import pytest
 SLOW = (
     "tests/cluster/launch/",
     "tests/cluster/test_lifecycle.py",
+    "tests/engine/backends/test_arm.py",
     "tests/gpu/test_compile.py",
     "tests/gpu/test_families.py",
     "tests/hosts/",

@@ -18,9 +18,18 @@ from .harness import assert_close, load
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 def test_products(gpu, format, arrangement):
     coded, weights = random_coded(format, ARRANGEMENTS[arrangement])
-    x = torch.randn(17, weights.shape[1], generator=torch.Generator().manual_seed(0)).half()
+    x = torch.randn(3, weights.shape[1], generator=torch.Generator().manual_seed(0)).half()
     found = grouped.linear(x.to(device.DEVICE), Weight(coded).to(device.DEVICE), None)
     assert_close(found, x.float() @ weights.T, "float16")
+
+
+@pytest.mark.parametrize("format", [Format.INT4, Format.FP8])
+def test_many_rows(gpu, format):
+    coded, weights = random_coded(format, ARRANGEMENTS["a short last group"])
+    x = torch.randn(70, weights.shape[1], generator=torch.Generator().manual_seed(0)).half()
+    found = grouped.linear(x.to(device.DEVICE), Weight(coded).to(device.DEVICE), None)
+    rounds_to_fp8 = format is Format.FP8 and device.multiplies_fp8()
+    assert_close(found, x.float() @ weights.T, "float16", factor=6 if rounds_to_fp8 else 1)
 
 
 def test_each_expert_has_its_own_order_of_inputs(gpu):

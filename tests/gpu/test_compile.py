@@ -44,7 +44,8 @@ BATCHES = [
 
 def compile_instead_of_running(monkeypatch, capability):
     """Returns a dict that collects each kernel's variants, by name."""
-    Machine(monkeypatch).num_multiprocessors = 108
+    machine = Machine(monkeypatch)
+    machine.capability, machine.num_multiprocessors = divmod(capability, 10), 108
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: f"sm_{capability}",
@@ -166,3 +167,12 @@ def test_products_with_quantized_weights_fit(monkeypatch, format, arrangement):
     assert len(compiled["_multiply"]) == 2
     for kernel in compiled["_multiply"]:
         assert "mma" in kernel.asm["ptx"] and kernel.metadata.shared <= SHARED_BYTES[80]
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_fp8_weights_meet_the_cards_fp8_products(monkeypatch, capability):
+    matrix = Weight(random_coded(Format.FP8, ARRANGEMENTS["a short last group"])[0])
+    compiled = compile_instead_of_running(monkeypatch, capability)
+    grouped.linear(torch.empty(2048, 170, dtype=torch.bfloat16), matrix, None)
+    (kernel,) = compiled["_multiply"]
+    assert "e4m3.e4m3" in kernel.asm["ptx"] and kernel.metadata.shared <= SHARED_BYTES[80]

@@ -22,6 +22,10 @@ def is_ampere_or_newer() -> bool:
     return cuda.get_device_capability()[0] >= 8
 
 
+def multiplies_fp8() -> bool:
+    return cuda.get_device_capability() >= (8, 9)
+
+
 def num_multiprocessors() -> int:
     return int(cuda.get_device_properties(cuda.current_device()).multi_processor_count)
 

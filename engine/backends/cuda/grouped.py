@@ -4,7 +4,8 @@ A *choice* is one token with one of its experts, and has a row of the result. Ch
 device, and a program takes a tile of one expert's. The host never learns how many each expert has: it launches enough
 programs for any outcome, and those left over return at once.
 
-Quantized weights are widened in registers, and multiplied in the activations' type.
+Quantized weights are widened in registers, and multiplied in the activations' type. But where arithmetic is the limit
+and the card can, FP8 weights are multiplied as they are, by activations rounded to FP8 a part of a row at a time.
 """
 
 from typing import NamedTuple
@@ -14,11 +15,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...model.formats import CHUNK
+from ...model.formats import CHUNK, Format
 from ..base import Weight
+from ..codec import FP8_MAX
 from ..coded import Coded, zero_point_step
+from . import device
 
 _FEW_ROWS, _MANY_ROWS = 16, 64  # in a tile: where memory is the limit, and where arithmetic is
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 class Groups(NamedTuple):
@@ -43,6 +47,7 @@ def linear(x: Tensor, matrix: Weight, groups: Groups | None) -> Tensor:
     row_tile = _FEW_ROWS if num_choices <= _FEW_ROWS * num_experts else _MANY_ROWS
     output_tile = 64 if row_tile == _FEW_ROWS else 128
     most_tiles = num_choices // row_tile + min(num_experts, num_choices)
+    is_fp8 = isinstance(matrix.data, Coded) and matrix.data.format is Format.FP8
     out = x.new_empty(num_choices, num_outputs)
     _multiply[most_tiles, triton.cdiv(num_outputs, output_tile)](
         x=x.contiguous(),
@@ -56,6 +61,7 @@ def linear(x: Tensor, matrix: Weight, groups: Groups | None) -> Tensor:
         PADDED_EXPERTS=triton.next_power_of_2(num_experts),
         OUTPUTS=num_outputs,
         INPUTS=num_inputs,
+        FP8_PRODUCTS=is_fp8 and row_tile == _MANY_ROWS and x.itemsize == 2 and device.multiplies_fp8(),
         ROW_TILE=row_tile,
         OUTPUT_TILE=output_tile,
         **_weight_arguments(matrix, input_tile=128 // x.itemsize),
@@ -102,6 +108,7 @@ def _multiply(
     ZERO_STEP: tl.constexpr,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
+    FP8_PRODUCTS: tl.constexpr,
     ROW_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
@@ -139,12 +146,16 @@ def _multiply(
         is_right = is_output[:, None] & (columns < DEPTH)
         if BITS:
             packed = tl.load(weights + weight_rows[:, None] * (DEPTH * BITS // 8) + columns // (8 // BITS), is_right, 0)
-            codes = (packed.to(tl.int32) >> (columns % (8 // BITS) * BITS)) & ((1 << BITS) - 1)
             word = tl.load(words + weight_rows * ((DEPTH + GROUP - 1) // GROUP) + first // GROUP, is_output, 0)
+        if FP8_PRODUCTS:
+            sums += _fp8_product(left, packed, word)
+        elif BITS:
+            codes = (packed.to(tl.int32) >> (columns % (8 // BITS) * BITS)) & ((1 << BITS) - 1)
             right = _widen(codes, word[:, None], BITS, FLOATING, ZERO_STEP).to(left.dtype)
+            sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
         else:
             right = tl.load(weights + weight_rows[:, None] * DEPTH + columns, is_right, 0.0)
-        sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+            sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
     if biases is not None:
         sums += tl.load(biases + weight_rows, is_output, 0.0).to(tl.float32)[None, :]
     tl.store(out + choices[:, None] * OUTPUTS + outputs[None, :], sums, is_choice[:, None] & is_output[None, :])
@@ -163,3 +174,11 @@ def _widen(codes, word, BITS: tl.constexpr, FLOATING: tl.constexpr, ZERO_STEP: t
     else:
         levels = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
     return levels * scale
+
+
+@triton.jit
+def _fp8_product(left, codes, word):
+    wide = left.to(tl.float32)
+    left_scales = tl.maximum(tl.max(tl.abs(wide), 1), 1e-30)[:, None] / _FP8_MAX
+    product = tl.dot((wide / left_scales).to(tl.float8e4nv), tl.trans(codes.to(tl.float8e4nv, bitcast=True)))
+    return product * left_scales * word.to(tl.float32, bitcast=True)[None, :]

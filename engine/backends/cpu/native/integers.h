@@ -22,9 +22,9 @@ KVBATON_INLINE Words dot_shorts(Words a, Words b) {
 }
 
 // The ways to multiply a quad of unsigned weights by four signed inputs. One with two phases takes the even inputs and
-// then the odd ones, in 16 bits.
+// then the odd ones, in 16 bits. One with an offset takes that off each weight first.
 struct ShortDot {
-  static constexpr int kPhases = 2;
+  static constexpr int kPhases = 2, kOffset = 0;
   static KVBATON_INLINE Words weights(Words quad, int phase) { return quad >> 8 * phase & 0x00ff00ff; }
   static KVBATON_INLINE Words add(Words sums, Words weights, Words inputs) { return sums + dot_shorts(weights, inputs); }
   static KVBATON_INLINE Words total(Words sums) { return sums; }
@@ -33,7 +33,7 @@ struct ShortDot {
 #ifdef KVBATON_AVX
 // Only for four bits: a chunk's 16 products in each half of a word then come to at most 30,480, and cannot saturate.
 struct NibbleDot {
-  static constexpr int kPhases = 1;
+  static constexpr int kPhases = 1, kOffset = 0;
   static KVBATON_INLINE Words weights(Words quad, int) { return quad; }
   static KVBATON_INLINE Words add(Words sums, Words weights, Words inputs) {
     Words pairs;
@@ -44,10 +44,22 @@ struct NibbleDot {
 };
 
 struct VnniDot {
-  static constexpr int kPhases = 1;
+  static constexpr int kPhases = 1, kOffset = 0;
   static KVBATON_INLINE Words weights(Words quad, int) { return quad; }
   static KVBATON_INLINE Words add(Words sums, Words weights, Words inputs) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+  }
+  static KVBATON_INLINE Words total(Words sums) { return sums; }
+};
+#endif
+
+#ifdef __aarch64__
+struct SignedDot {
+  static constexpr int kPhases = 1, kOffset = 128;
+  static KVBATON_INLINE Words weights(Words quad, int) { return quad ^ 0x80808080; }
+  static KVBATON_INLINE Words add(Words sums, Words weights, Words inputs) {
+    asm(".arch armv8.2-a+dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(inputs));
     return sums;
   }
   static KVBATON_INLINE Words total(Words sums) { return sums; }
@@ -132,9 +144,10 @@ struct IntegerProduct {
         }
         KVBATON_UNROLL for (int half = 0; half < 2; ++half) {
           const Factors factors = Layout::factors(group, half);
+          const Floats shifts = float(Dot::kOffset) - factors.zeros;
           KVBATON_UNROLL for (int row = 0; row < Rows; ++row) {
             float* sum = sums + row * kPanel + half * kLanes;
-            const Floats centered = fma(-factors.zeros, splat(left[row].sum), to_floats(Dot::total(dots[row][half])));
+            const Floats centered = fma(shifts, splat(left[row].sum), to_floats(Dot::total(dots[row][half])));
             store(sum, fma(centered, factors.scales * left[row].scale, load<Floats>(sum)));
           }
         }

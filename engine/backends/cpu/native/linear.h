@@ -20,6 +20,10 @@ void with_product(const Storage& storage, const Body& body) {
   }
   if (storage.bits == 4) return body(IntegerProduct<4, NibbleDot>{storage});
 #else
+#ifdef __aarch64__
+  if (has_dot_product())
+    return storage.bits == 8 ? body(IntegerProduct<8, SignedDot>{storage}) : body(IntegerProduct<4, SignedDot>{storage});
+#endif
   if (storage.bits == 4) return body(IntegerProduct<4, ShortDot>{storage});
 #endif
   body(IntegerProduct<8, ShortDot>{storage});

@@ -36,12 +36,7 @@ struct Codes {
   // The levels of one of a quad's inputs.
   static KVBATON_INLINE Floats levels(Words quad, int input) {
     const Words code = quad >> 8 * input;
-    if (!Floating) return to_floats(code & 0xff);
-    constexpr int kMantissaBits = Bits == 8 ? 3 : 1, kBias = Bits == 8 ? 7 : 1;
-    const Words size = code & ((1 << (Bits - 1)) - 1), sign = code << (32 - Bits) & 0x80000000;
-    const Floats normal = Floats((size << (23 - kMantissaBits)) + ((127 - kBias) << 23));
-    const Floats subnormal = to_floats(size) * (2.0f / (1 << (kBias + kMantissaBits)));
-    return Floats(Words(Integers(size) < 1 << kMantissaBits ? subnormal : normal) | sign);
+    return Floating ? widen_float<Bits>(code) : to_floats(code & 0xff);
   }
 
   static float weight(const Storage& storage, const char* panel, int column, int input) {
