@@ -53,7 +53,11 @@ struct Fp8Format {
     const Words normal = ((Words(size) + 0x80000) >> 20) - (120 << 3);
     return (size < 0.015625f ? truncate(size * 512.0f + 0.5f) : normal) | (Words(unit) >> 24 & 0x80);
   }
-  static KVBATON_INLINE Floats level(Words code) { return widen_float<8>(code); }
+  static KVBATON_INLINE Floats level(Words code) {
+    const Floats normal = Floats(((code & 0x7f) << 20) + (120 << 23));
+    const Floats size = normal < 0.015625f ? normal + normal - 0.015625f : normal;
+    return Floats(Words(size) | (code & 0x80) << 24);
+  }
 };
 
 #define KVBATON_FOR_FORMAT(coding, function)         \

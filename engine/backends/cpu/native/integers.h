@@ -1,9 +1,9 @@
-// The product of weights that are integers.
+// The product of weights whose levels are integers, which FP4's are once doubled.
 //
 // Each chunk of a row is rounded to 8 bits with a scale of its own, so it depends on no other row. A chunk's dot product
 // is exact, whichever instructions find it, and chunks are then scaled and added in order by one expression.
 
-typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+typedef uint16_t Shorts __attribute__((vector_size(sizeof(Words))));
 
 // In each word, the sum of the products of its two signed halves.
 KVBATON_INLINE Words dot_shorts(Words a, Words b) {
@@ -25,8 +25,16 @@ KVBATON_INLINE Words dot_shorts(Words a, Words b) {
 // then the odd ones, in 16 bits. One with an offset takes that off each weight first.
 struct ShortDot {
   static constexpr int kPhases = 2, kOffset = 0;
-  static KVBATON_INLINE Words weights(Words quad, int phase) { return quad >> 8 * phase & 0x00ff00ff; }
-  static KVBATON_INLINE Words add(Words sums, Words weights, Words inputs) { return sums + dot_shorts(weights, inputs); }
+  static KVBATON_INLINE Words weights(Words quad, int phase) { return phase ? Words(Shorts(quad) >> 8) : quad & 0xff00ff; }
+  static KVBATON_INLINE Words add(Words sums, Words weights, Words inputs) {
+#ifdef KVBATON_AVX  // apart from their sums, GCC would take all the products first, and run out of registers
+    Words pairs;
+    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(weights), "v"(inputs));
+    return sums;
+#else
+    return sums + dot_shorts(weights, inputs);
+#endif
+  }
   static KVBATON_INLINE Words total(Words sums) { return sums; }
 };
 
@@ -37,7 +45,7 @@ struct NibbleDot {
   static KVBATON_INLINE Words weights(Words quad, int) { return quad; }
   static KVBATON_INLINE Words add(Words sums, Words weights, Words inputs) {
     Words pairs;
-    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(weights), "v"(inputs));
+    asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(weights), "v"(inputs));
     return sums;
   }
   static KVBATON_INLINE Words total(Words sums) { return dot_shorts(sums, Words{} + 0x00010001); }
@@ -66,10 +74,8 @@ struct SignedDot {
 };
 #endif
 
-template <int Bits, class Dot>
+template <class Layout, class Dot>
 struct IntegerProduct {
-  using Layout = Codes<Bits, false>;
-
   // A tile is [chunk][kTileRows] of these.
   struct Chunk {
     uint32_t quads[Dot::kPhases][kChunkQuads];
@@ -97,20 +103,23 @@ struct IntegerProduct {
       peaks = larger(peaks, magnitude(parts[part]));
     }
     const float peak = std::max(largest_lane(peaks), 1e-30f), inverse = 127 / peak;
-    uint8_t bytes[kChunk];
+    uint32_t words[kChunk];
     KVBATON_UNROLL for (int part = 0; part < kChunk / kLanes; ++part) {
       const Floats shifted = parts[part] * inverse + 12582912.0f;  // which leaves the nearest integer in the low bits
       sums += shifted - 12582912.0f;
-      store(bytes + part * kLanes, __builtin_convertvector(Words(shifted), Bytes));
+      store(words + part * kLanes, shifted);
     }
     chunk.scale = peak * (1.0f / 127);
     chunk.sum = sum_of_lanes(sums);
+    uint8_t bytes[kChunk];
+    std::copy_n(words, kChunk, bytes);
     if constexpr (Dot::kPhases == 1) {
       std::memcpy(chunk.quads, bytes, kChunk);
     } else {
-      int16_t phases[2][kChunk / 2];
+      int16_t pairs[kChunk / 2], phases[2][kChunk / 2];
+      std::memcpy(pairs, bytes, kChunk);
       for (int pair = 0; pair < kChunk / 2; ++pair)
-        phases[0][pair] = int8_t(bytes[2 * pair]), phases[1][pair] = int8_t(bytes[2 * pair + 1]);
+        phases[0][pair] = int16_t(pairs[pair] << 8) >> 8, phases[1][pair] = pairs[pair] >> 8;
       std::memcpy(chunk.quads, phases, sizeof phases);
     }
   }
@@ -142,6 +151,7 @@ struct IntegerProduct {
             }
           }
         }
+        asm volatile("" : : : "memory");  // there are no registers to keep `sums` in
         KVBATON_UNROLL for (int half = 0; half < 2; ++half) {
           const Factors factors = Layout::factors(group, half);
           const Floats shifts = float(Dot::kOffset) - factors.zeros;

@@ -8,25 +8,31 @@
 
 constexpr int kBandBytes = 512 << 10;
 
-// Calls body(product) with the class for that format, and the best instructions that this machine has for it.
+// Calls body(product) with the best instructions that this machine has for those codes.
+template <int Bits, bool Floating, class Body>
+void with_integer_product(const Storage& storage, const Body& body) {
+  using Layout = Codes<Bits, Floating>;
+#if defined(KVBATON_AVX)
+  if constexpr (kLanes == 16)
+    if (__builtin_cpu_supports("avx512vnni")) return body(IntegerProduct<Layout, VnniDot>{storage});
+  using Dot = std::conditional_t<Bits == 4 && !Floating, NibbleDot, ShortDot>;
+#else
+#ifdef __aarch64__
+  if (has_dot_product()) return body(IntegerProduct<Layout, SignedDot>{storage});
+#endif
+  using Dot = ShortDot;
+#endif
+  body(IntegerProduct<Layout, Dot>{storage});
+}
+
+// Calls body(product) with the class for that format.
 template <class Body>
 void with_product(const Storage& storage, const Body& body) {
   if (!storage.bits) return body(Bf16Product{storage});
-  if (storage.floating) return storage.bits == 8 ? body(FloatProduct<8>{{storage}}) : body(FloatProduct<4>{{storage}});
-#ifdef KVBATON_AVX
-  if constexpr (kLanes == 16) {
-    if (__builtin_cpu_supports("avx512vnni"))
-      return storage.bits == 8 ? body(IntegerProduct<8, VnniDot>{storage}) : body(IntegerProduct<4, VnniDot>{storage});
-  }
-  if (storage.bits == 4) return body(IntegerProduct<4, NibbleDot>{storage});
-#else
-#ifdef __aarch64__
-  if (has_dot_product())
-    return storage.bits == 8 ? body(IntegerProduct<8, SignedDot>{storage}) : body(IntegerProduct<4, SignedDot>{storage});
-#endif
-  if (storage.bits == 4) return body(IntegerProduct<4, ShortDot>{storage});
-#endif
-  body(IntegerProduct<8, ShortDot>{storage});
+  if (storage.bits == 8 && storage.floating) return body(Fp8Product{{storage}});
+  if (storage.bits == 8) return with_integer_product<8, false>(storage, body);
+  if (storage.floating) return with_integer_product<4, true>(storage, body);
+  with_integer_product<4, false>(storage, body);
 }
 
 // If the matrix takes its inputs in an order of its own, they are first gathered into `work`.

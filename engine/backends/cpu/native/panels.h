@@ -1,4 +1,4 @@
-// The layout of quantized weights, whose meaning backends/coded.py gives, and the product of those that are floats.
+// The layout of quantized weights, whose meaning backends/coded.py gives, and the product of those that are FP8.
 //
 // A panel is its groups in turn. Each has a word for every column, with the scale and the zero point, and then its
 // codes, by *quads* of four inputs:
@@ -14,8 +14,25 @@ struct Factors {
   Floats scales, zeros;
 };
 
+// Each byte's E2M1 code as twice its number, plus 12.
+KVBATON_INLINE Words fp4_levels(Words codes) {
+#ifdef KVBATON_AVX
+  constexpr uint32_t kLevels[4] = {0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608};
+  Words table, levels;
+  KVBATON_UNROLL for (int lane = 0; lane < kLanes; ++lane) table[lane] = kLevels[lane % 4];
+  asm("vpshufb %2, %1, %0" : "=v"(levels) : "v"(table), "v"(codes));
+  return levels;
+#else
+  typedef int8_t Bytes __attribute__((vector_size(sizeof(Words))));
+  const Bytes low = Bytes(codes) & 7;
+  const Bytes size = low + ((low - 4) & (low > 4)) + ((low == 7) & 2);
+  return Words(Bytes(codes) > 7 ? 12 - size : 12 + size);
+#endif
+}
+
 template <int Bits, bool Floating>
 struct Codes {
+  static constexpr bool kIsFp4 = Floating && Bits == 4, kIsFp8 = Floating && Bits == 8;
   static constexpr int kQuadBytes = kPanel * 4 * Bits / 8;
 
   static size_t panel_bytes(const Storage& storage) {
@@ -24,19 +41,22 @@ struct Codes {
 
   static KVBATON_INLINE Factors factors(const char* group, int half) {
     const Words words = load<Words>(group + half * sizeof(Words));
+    if (kIsFp4) return {Floats(words) * 0.5f, splat(12)};
     return {Floats(words & ~0xffu), to_floats(words & 0xff) * (Bits == 4 ? 1.0f / 16 : 1.0f)};
   }
 
-  // A code in each byte.
+  // A level in each byte, or in FP8 a code.
   static KVBATON_INLINE Words quad(const char* codes, int half) {
     if (Bits == 8) return load<Words>(codes + half * sizeof(Words));
-    return load<Words>(codes) >> 4 * half & 0x0f0f0f0f;
+    const Words nibbles = load<Words>(codes) >> 4 * half & 0x0f0f0f0f;
+    return kIsFp4 ? fp4_levels(nibbles) : nibbles;
   }
 
   // The levels of one of a quad's inputs.
   static KVBATON_INLINE Floats levels(Words quad, int input) {
-    const Words code = quad >> 8 * input;
-    return Floating ? widen_float<Bits>(code) : to_floats(code & 0xff);
+    if (!kIsFp8) return to_floats(quad >> 8 * input & 0xff);
+    // Subnormal codes become subnormal floats. Intel's cores are slow at those, but few weights are so small.
+    return Floats(Words(Integers(quad << (24 - 8 * input)) >> 4) & 0x87f00000) * 0x1p120f;
   }
 
   static float weight(const Storage& storage, const char* panel, int column, int input) {
@@ -48,9 +68,8 @@ struct Codes {
 };
 
 // Each panel is widened to bfloat16 in the thread's cache, and multiplied from there.
-template <int Bits>
-struct FloatProduct : Bf16Product {
-  using Layout = Codes<Bits, true>;
+struct Fp8Product : Bf16Product {
+  using Layout = Codes<8, true>;
 
   size_t panel_bytes() const { return Layout::panel_bytes(storage); }
   size_t work_bytes() const { return Bf16Product::panel_bytes(); }

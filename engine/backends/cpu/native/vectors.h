@@ -87,16 +87,6 @@ KVBATON_INLINE float widen(Bf16 value) {
   return load<float>(&bits);
 }
 
-// The number that each word's low bits stand for: E4M3 if they are 8, and E2M1 if 4.
-template <int Bits>
-KVBATON_INLINE Floats widen_float(Words code) {
-  constexpr int kMantissaBits = Bits == 8 ? 3 : 1, kBias = Bits == 8 ? 7 : 1, kSign = 1 << (Bits - 1);
-  constexpr float kLeastNormal = 2.0f / (1 << kBias);
-  const Floats normal = Floats(((code & (kSign - 1)) << (23 - kMantissaBits)) + ((127 - kBias) << 23));
-  const Floats size = normal < kLeastNormal ? normal + normal - kLeastNormal : normal;
-  return Floats(Words(size) | (code & kSign) << (32 - Bits));
-}
-
 // To the nearest, ties to even.
 KVBATON_INLINE Halves narrow(Floats value) {
   const Words bits = Words(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
