@@ -1,10 +1,12 @@
 """Each kernel, and each kind of attention, against its definition in plain torch."""
 
+import math
 import mmap
 import random
 
 import pytest
 import torch
+import triton.language as tl
 from torch.nn import functional
 
 from kvbaton.engine.backends.base import Norm, QkNorms
@@ -126,3 +128,37 @@ def test_offsets_past_two_to_the_31(gpu, attention):
     last, position = torch.tensor([[len(pool) - 1], [0]], dtype=torch.int32, device=device.DEVICE)
     kernels.rotate_and_append(qkv, None, rotation, pool[:, 0, 0], pool[:, 0, 1], last, position)
     assert torch.equal(pool[-1, 0, 1, 0, 0], qkv[0, -64:])
+
+
+def test_one_long_context_among_many_rows_is_split(machine, monkeypatch):
+    machine.num_multiprocessors, grids = 132, []
+    monkeypatch.setattr(paged._attend, "run", lambda *args, grid, **kwargs: grids.append(grid))
+    monkeypatch.setattr(paged._merge, "run", lambda *args, **kwargs: None)
+    rows = [Row(0, start, (0,), (0,) * 1024) for start in [32_767] + [100] * 63]
+    singles = stage(Batch.of(rows, 32), 32).groups[0].singles
+    kv = torch.empty(1, 32, 8, 128)
+    paged.attend(torch.empty(64, 32, 128), kv, kv, singles, AttentionSpec(32, 8, 128, RopeSpec(())))
+    assert grids == [(8, 8, 64)]
+
+
+def test_short_rows_leave_a_long_ones_splits_empty(machine, monkeypatch):
+    monkeypatch.setattr(paged, "_MAX_SPLIT_KEYS", 64)
+    spans = [(300, 1), (0, 1), (63, 1), (64, 1), (0, 2)]
+    check_attention(chosen("triton", "float32", 16, 16)[0], spans, "float32", 16, 2, 1, 16)
+
+
+def test_only_tiles_at_an_edge_are_masked(machine, monkeypatch):
+    masked = []
+
+    def counting(condition, x, y, **options):
+        masked.append(isinstance(y, float) and y == -math.inf)
+        return where(condition, x, y, **options)
+
+    machine.num_multiprocessors = 1
+    kind = chosen("triton", "float32", 16, 16)[0]
+    check_attention(kind, [(0, 1), (0, 2)], "float32", 16, 2, 2, 16)  # the interpreter replaces `where` at first use
+    where = tl.where
+    with monkeypatch.context() as patch:
+        patch.setattr(tl, "where", counting)
+        check_attention(kind, [(0, 1), (160, 16)], "float32", 16, 2, 2, 16)
+    assert sum(masked) == 4  # for each head of each row, and the chunk walks 11 tiles

@@ -36,16 +36,17 @@ def group(chosen_experts: Tensor, num_experts: int) -> Groups:
     return Groups(choices, torch.searchsorted(experts, every_expert, out_int32=True))
 
 
-def linear(x: Tensor, matrix: Weight, groups: Groups | None) -> Tensor:
+def linear(x: Tensor, matrix: Weight, groups: Groups | None, invariant: bool = False) -> Tensor:
     """[choices, outputs], in the order of the tokens. `x` has a row for each token, or for each choice.
 
-    Without `groups` there is one matrix, which each token chooses.
+    Without `groups` there is one matrix, which each token chooses. If `invariant`, a row's bits depend on no other.
     """
     *_, num_outputs, num_inputs = matrix.data.shape
     num_experts = 1 if groups is None else matrix.data.shape[0]
     num_choices = len(x) if groups is None else len(groups.choices)
-    row_tile = _FEW_ROWS if num_choices <= _FEW_ROWS * num_experts else _MANY_ROWS
-    output_tile = 64 if row_tile == _FEW_ROWS else 128
+    has_few_rows = num_choices <= _FEW_ROWS * num_experts
+    row_tile = _FEW_ROWS if has_few_rows and not invariant else _MANY_ROWS  # it picks the instructions that add
+    output_tile = 64 if has_few_rows else 128
     most_tiles = num_choices // row_tile + min(num_experts, num_choices)
     is_fp8 = isinstance(matrix.data, Coded) and matrix.data.format is Format.FP8
     out = x.new_empty(num_choices, num_outputs)

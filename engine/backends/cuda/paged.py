@@ -2,11 +2,16 @@
 
 A program takes one KV head of one row, and a tile of the (token, query head) pairs that read it, so a group of heads
 loads its keys once. It loads only slots that one of those pairs may see: the others may hold anything, NaN included.
-When that makes too few programs to fill the GPU, each tile's keys are split among several, and a second kernel merges
-their results. The kernel is compiled twice for a model, with a small tile and a large one, and never for a length.
+When that makes too few programs to fill the GPU, or too long a walk for one, each tile's keys are split among several,
+and a second kernel folds their results together. The kernel is compiled twice for a model, with a small tile and a
+large one, and never for a length.
+
+With `invariant`, a token's bits depend on nothing else in the batch. There is then one size of tile, and keys are
+summed in *segments* that begin at fixed positions. Segments are folded in order, by one program or from one each.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -20,11 +25,20 @@ from .quantized import Coding, hadamard, widen
 
 _MAX_SPLITS = 64
 _MIN_SPLIT_KEYS = 128
+_MAX_SPLIT_KEYS = 4096  # of a decoding row, unless that would make too many splits
+_SEGMENT_KEYS = 512
+_MAX_PARTS = 8192  # tokens times splits, which bounds the memory between the two kernels
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _NO_WINDOW = 1 << 30
+_NO_PEAK = tl.constexpr(-1e30)  # finite, so that a pair which sees no key gives 0 and not NaN
 _CENTER_SCALE = tl.constexpr(64.0)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _UNQUANTIZED = {"BITS": 0, "FLOATING": False, "HADAMARD": 0}
+
+
+class _Splits(NamedTuple):
+    number: int
+    min_keys: int  # in each, so a short row leaves most of them empty
 
 
 def attend(
@@ -35,6 +49,7 @@ def attend(
     spec: AttentionSpec,
     coding: Coding | None = None,
     sink_logits: Tensor | None = None,
+    invariant: bool = False,
 ) -> Tensor:
     num_tokens, num_heads, _ = queries.shape
     head_dim = spec.value_dim
@@ -47,23 +62,24 @@ def attend(
 
     # The tiles fit the 99 KiB of shared memory that the smallest GPUs since Ampere have.
     key_tile = min(64, 8192 // padded_dim) if queries.itemsize == 2 else 16  # float32 has no tensor cores to feed
-    if rows.most_tokens == 1 or padded_dim > 256:
+    if padded_dim > 256 or (rows.most_tokens == 1 and not invariant):
         pair_tile = 16
-    elif coding:  # a pair then has two queries
+    elif coding or invariant:  # a pair then has two queries, or two sums
         pair_tile = key_tile
     else:
         pair_tile = 2 * key_tile
 
-    num_busy_programs = num_kv_heads * max(num_rows, num_tokens * group // pair_tile)
-    num_splits = min(
-        triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * device.num_multiprocessors(), num_busy_programs),
-        triton.cdiv(min(table_width * block_size, window + spec.sink_tokens), _MIN_SPLIT_KEYS),
-        _MAX_SPLITS,
-    )
+    num_keys = table_width * block_size
+    if invariant:
+        splits = _by_segment(num_keys, num_tokens, can_split=rows.most_tokens == 1 and not coding)
+    else:
+        num_programs = num_kv_heads * max(num_rows, num_tokens * group // pair_tile)
+        splits = _by_load(min(num_keys, window + spec.sink_tokens), num_tokens, num_programs, rows.most_tokens == 1)
+    num_splits = splits.number
     out = queries.new_empty(num_tokens, num_heads, head_dim)
     num_parts = num_tokens * num_heads * num_splits if num_splits > 1 else 1
     parts = queries.new_empty(num_parts, head_dim, dtype=torch.float32)
-    log_weights = queries.new_empty(num_parts, dtype=torch.float32)
+    peaks_and_totals = queries.new_empty(num_parts, 2, dtype=torch.float32)
     _attend[triton.cdiv(rows.most_tokens * group, pair_tile) * num_splits, num_kv_heads, num_rows](
         queries,
         keys,
@@ -76,8 +92,9 @@ def attend(
         window,
         out,
         parts,
-        log_weights,
+        peaks_and_totals,
         num_splits,
+        splits.min_keys,
         sink_logits,
         coding.scales if coding else None,
         coding.statistics if coding else None,
@@ -95,18 +112,39 @@ def attend(
         PADDED_TAIL=max(16, triton.next_power_of_2(tail_dim)),
         PAIR_TILE=pair_tile,
         KEY_TILE=key_tile,
+        SEGMENT=_SEGMENT_KEYS if invariant else 0,
+        enable_fp_fusion=not invariant,  # or the two kernels might round a fold differently
         num_warps=8 if pair_tile >= 64 else 4,
         # The loads from the table take half of the stages, so it takes 5 to have two tiles of keys in flight.
         num_stages=5 if queries.itemsize == 2 and padded_dim <= 128 and not coding else 3,
     )
     if num_splits > 1:
         _merge[(num_tokens * num_heads,)](
-            parts, log_weights, num_splits, out, DIM=head_dim, PADDED_DIM=padded_dim, MAX_SPLITS=_MAX_SPLITS
+            parts, peaks_and_totals, num_splits, out, DIM=head_dim, PADDED_DIM=padded_dim, enable_fp_fusion=False
         )
     return out
 
 
-@triton.jit(do_not_specialize=["width", "window", "num_splits"])
+def _by_load(num_keys: int, num_tokens: int, num_programs: int, is_decode: bool) -> _Splits:
+    """Enough splits to fill the GPU, and enough that no stream waits while a few programs walk one long context."""
+    to_fill = min(
+        triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * device.num_multiprocessors(), num_programs),
+        triton.cdiv(num_keys, _MIN_SPLIT_KEYS),
+        _MAX_SPLITS,
+    )
+    to_shorten = min(triton.cdiv(num_keys, _MAX_SPLIT_KEYS), _MAX_PARTS // num_tokens, _MAX_SPLITS)
+    if is_decode and to_shorten > to_fill:
+        return _Splits(to_shorten, _MAX_SPLIT_KEYS // to_fill)
+    return _Splits(to_fill, 0)
+
+
+def _by_segment(num_keys: int, num_tokens: int, can_split: bool) -> _Splits:
+    """A split for each segment, or else one for all. Both give the same bits."""
+    num_segments = triton.cdiv(num_keys, _SEGMENT_KEYS)
+    return _Splits(num_segments if can_split and num_tokens * num_segments <= _MAX_PARTS else 1, 0)
+
+
+@triton.jit(do_not_specialize=["width", "window", "num_splits", "min_share"])
 def _attend(
     queries,
     keys,
@@ -119,8 +157,9 @@ def _attend(
     window,
     out,
     parts,
-    log_weights,
+    peaks_and_totals,
     num_splits,
+    min_share,
     sink_logits,
     scales,
     statistics,
@@ -140,6 +179,7 @@ def _attend(
     PADDED_TAIL: tl.constexpr,
     PAIR_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    SEGMENT: tl.constexpr,  # 0 unless it is invariant
 ):
     first_pair = tl.program_id(0) // num_splits * PAIR_TILE
     split = tl.program_id(0) % num_splits
@@ -173,28 +213,43 @@ def _attend(
         first_extra = tl.sum(query * apart * tl.load(rope_table + low), 1)[:, None]
         query = hadamard((query / tl.load(statistics + 2 * DIM + low)).to(query.dtype), HADAMARD).to(query.dtype)
 
-    # The keys that the tile sees, and this program's share of them. The sinks count as if they came just before the
-    # window, so the blocks in between are never read.
-    window_start = tl.maximum(length - num_tokens + first_pair // GROUP + 1 - window, 0)
-    gap = tl.maximum(window_start - SINKS, 0)
-    begin = gap
+    # Tiles of keys begin at multiples of their size. The walk leaves out the gap between the sinks and the window:
+    #
+    #   positions   | sinks |  gap  | window |
+    #   the walk    | sinks | window |
+    first_position = length - num_tokens + first_pair // GROUP
     end = tl.minimum(length - num_tokens + (first_pair + PAIR_TILE - 1) // GROUP + 1, length)
-    share = tl.cdiv(end - begin, num_splits * KEY_TILE) * KEY_TILE
-    begin += split * share
-    end = tl.minimum(begin + share, end)
+    window_start = tl.maximum(first_position + 1 - window, 0)
+    sinks_end: tl.constexpr = (SINKS + KEY_TILE - 1) // KEY_TILE * KEY_TILE
+    gap = tl.maximum(window_start // KEY_TILE * KEY_TILE - sinks_end, 0)
+    if SEGMENT:
+        first = _walked(split * SEGMENT, sinks_end, gap)
+        last = _walked(tl.where(num_splits == 1, end, tl.minimum((split + 1) * SEGMENT, end)), sinks_end, gap)
+    else:
+        share = tl.cdiv(tl.maximum(tl.cdiv(end - gap, num_splits), min_share), KEY_TILE) * KEY_TILE
+        first = split * share
+        last = tl.minimum(first + share, end - gap)
+    part = heads * num_splits + split
+    if (split > 0) & (first >= last):
+        tl.store(peaks_and_totals + 2 * part + 1, 0.0, is_pair)
+        return
 
-    # A running softmax in base 2. The peak starts finite, so that a pair which sees no key here gives 0 and not NaN.
-    peak = tl.full([PAIR_TILE], -1e30, tl.float32)
-    total = tl.full([PAIR_TILE], 0, tl.float32)
-    mixed = tl.full([PAIR_TILE, PADDED_DIM], 0, tl.float32)
+    peak, total, mixed = _no_keys(PAIR_TILE, PADDED_DIM)
+    if SEGMENT:
+        segment = split
+        past_peak, past_total, past_mixed = _no_keys(PAIR_TILE, PADDED_DIM)
     if sink_logits is not None:  # the first split starts as if it had seen one key
         peak = tl.where(split == 0, tl.load(sink_logits + kv_head * GROUP + pairs % GROUP) * _LOG2_E, peak)
         total = tl.where(split == 0, total + 1, total)
-    for first_key in range(begin, end, KEY_TILE):
+    for place in range(first, last, KEY_TILE):
+        first_key = place + tl.where(place < sinks_end, 0, gap)
+        if SEGMENT:  # noqa: SIM102  the outer test is the compiler's
+            if first_key // SEGMENT != segment:
+                segment = first_key // SEGMENT
+                past_peak, past_total, past_mixed = _fold(past_peak, past_total, past_mixed, peak, total, mixed)
+                peak, total, mixed = _no_keys(PAIR_TILE, PADDED_DIM)
         seen = first_key + tl.arange(0, KEY_TILE)
-        is_key = seen < end
-        if SINKS:
-            seen = tl.where(seen < window_start, seen - gap, seen)
+        is_key = (seen < end) & ((seen >= window_start) | (seen < SINKS))
         blocks = tl.load(tables + row * width + seen // BLOCK_SIZE, is_key, 0).to(tl.int64)
         vectors = seen % BLOCK_SIZE * KV_HEADS + kv_head
         written = is_key[:, None] & (dims < DIM)
@@ -213,12 +268,11 @@ def _attend(
             if TAIL:
                 key_tail = tl.load(keys + slots + DIM + tail_dims, is_key[:, None] & (tail_dims < TAIL), 0.0)
                 scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
-        distance = positions[:, None] - seen[None, :]
-        # A share is whole tiles, so a key past `end` is also past every real pair's position.
-        near = distance < window
-        if SINKS:
-            near |= (seen < SINKS)[None, :]
-        scores = tl.where((distance >= 0) & near, scores * SCALE, float("-inf"))
+        scores *= SCALE
+        if (first_key + KEY_TILE - 1 > first_position) | (end - first_key > window):  # or each pair sees every key
+            distance = positions[:, None] - seen[None, :]
+            is_visible = (distance >= 0) & ((distance < window) | (seen < SINKS)[None, :])
+            scores = tl.where(is_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
@@ -233,26 +287,54 @@ def _attend(
         total = total * fade + tl.sum(weights, 1)
         peak = new_peak
 
-    total = tl.where(total == 0, 1.0, total)
-    mixed /= total[:, None]
-    if BITS:
-        mixed = hadamard(mixed.to(query.dtype), HADAMARD)
+    if SEGMENT:
+        peak, total, mixed = _fold(past_peak, past_total, past_mixed, peak, total, mixed)
+    if BITS:  # in 16 bits, which could not hold the sums as they are
+        mixed = hadamard(_mean(total, mixed).to(query.dtype), HADAMARD) * total[:, None]
     if num_splits == 1:
-        tl.store(out + heads[:, None] * DIM + dims, mixed, real)
+        tl.store(out + heads[:, None] * DIM + dims, _mean(total, mixed), real)
     else:
-        part = heads * num_splits + split
         tl.store(parts + part[:, None] * DIM + dims, mixed, real)
-        tl.store(log_weights + part, peak + tl.log2(total), is_pair)
+        tl.store(peaks_and_totals + 2 * part, peak, is_pair)
+        tl.store(peaks_and_totals + 2 * part + 1, total, is_pair)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
-def _merge(parts, log_weights, num_splits, out, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr):
-    head = tl.program_id(0).to(tl.int64)
-    splits = tl.arange(0, MAX_SPLITS)
-    dims = tl.arange(0, PADDED_DIM)
-    part = head * num_splits + splits
-    is_split = splits < num_splits
-    logs = tl.load(log_weights + part, is_split, float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    mixed = tl.load(parts + part[:, None] * DIM + dims[None, :], is_split[:, None] & (dims < DIM)[None, :], 0.0)
-    tl.store(out + head * DIM + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
+def _merge(parts, peaks_and_totals, num_splits, out, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
+    head = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    peak, total, mixed = _no_keys(1, PADDED_DIM)
+    for split in tl.range(0, num_splits, num_stages=4):
+        part = head * num_splits + split
+        part_total = tl.load(peaks_and_totals + 2 * part + 1)
+        has_keys = part_total != 0
+        part_peak = tl.load(peaks_and_totals + 2 * part, has_keys, _NO_PEAK)
+        part_mixed = tl.load(parts + part[:, None] * DIM + dims, has_keys[:, None] & (dims < DIM), 0.0)
+        peak, total, mixed = _fold(peak, total, mixed, part_peak, part_total, part_mixed)
+    tl.store(out + head[:, None] * DIM + dims, _mean(total, mixed), dims < DIM)
+
+
+@triton.jit
+def _walked(position, sinks_end, gap):
+    return tl.where(position <= sinks_end, position, tl.maximum(position - gap, sinks_end))
+
+
+@triton.jit
+def _no_keys(PAIRS: tl.constexpr, PADDED_DIM: tl.constexpr):
+    """A running softmax in base 2: the peak score, the total of the weights, and the weighted sum of the values."""
+    total = tl.full([PAIRS], 0, tl.float32)
+    return total + _NO_PEAK, total, tl.full([PAIRS, PADDED_DIM], 0, tl.float32)
+
+
+@triton.jit
+def _fold(peak, total, mixed, later_peak, later_total, later_mixed):
+    """Joins two running softmaxes. One that has seen no key changes no bit of the other."""
+    new_peak = tl.maximum(peak, later_peak)
+    fade = tl.exp2(peak - new_peak)
+    later_fade = tl.exp2(later_peak - new_peak)
+    return new_peak, total * fade + later_total * later_fade, mixed * fade[:, None] + later_mixed * later_fade[:, None]
+
+
+@triton.jit
+def _mean(total, mixed):
+    return mixed / tl.where(total == 0, 1.0, total)[:, None]
