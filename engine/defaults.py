@@ -7,6 +7,9 @@ BLOCK_SIZE = 32
 MAX_BATCH = {"cpu": 64, "cuda": 256}
 CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
 UNSEEN_GPU_BYTES = 1 << 30  # what a profiling step cannot show: the CUDA context, the graphs and the links' buffers
+PIECE_BYTES = {"cpu": 16 << 20, "cuda": 64 << 20}  # that a communicator moves at once, or one block if that is larger
+NUM_STAGING_BUFFERS = 2  # of a piece each
+PAIR_CHANNELS = 16  # the most that NCCL may use between two workers: each has its buffers, and takes a multiprocessor
 _CPU_MEMORY_SHARE = 0.125  # of the machine's memory, for the pools of all its workers
 
 
@@ -16,6 +19,10 @@ def max_batch(config: Config, device: str) -> int:
 
 def chunk_tokens(config: Config, device: str) -> int:
     return config.chunk_tokens or CHUNK_TOKENS[device]
+
+
+def blocks_per_piece(block_bytes: int, device: str) -> int:
+    return max(PIECE_BYTES[device] // block_bytes, 1)
 
 
 def cpu_pool_bytes(layout: KvLayout, config: Config, machine_bytes: float) -> int:

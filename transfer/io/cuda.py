@@ -55,12 +55,11 @@ def attach(mapping: bytes, device: torch.device) -> Tensor:
     return pool
 
 
-class CudaCopier:
-    """A `Copier` with a stream of its own. The stream that is current when it is made is taken to be the steps'."""
+class SideStream:
+    """A stream other than the steps', which any thread may use."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._steps = torch.cuda.current_stream(device)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
@@ -70,8 +69,32 @@ class CudaCopier:
         with torch.cuda.stream(self._stream):
             yield self._stream.cuda_stream
 
+    def wait_for(self, event: torch.cuda.Event) -> None:
+        self._stream.wait_event(event)
+
+    def follow(self, other: "SideStream") -> None:
+        """Hold later work back until all that the other stream has been given so far has run."""
+        self.wait_for(other._stream.record_event())
+
+    def progress(self) -> Callable[[], bool]:
+        """A function that tells whether everything queued so far has run."""
+        done: Callable[[], bool] = self._stream.record_event().query
+        return done
+
+    def finish(self) -> None:
+        self._stream.synchronize()
+
+
+class CudaCopier:
+    """A `Copier` with a stream of its own. The stream that is current when it is made is taken to be the steps'."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = SideStream(device)
+        self._device = device
+        self._steps = torch.cuda.current_stream(device)
+
     def empty(self, num_blocks: int, block_bytes: int) -> Tensor:
-        with self.active():  # memory cached for the steps' stream may still be in use by a queued kernel
+        with self.stream.active():  # memory cached for the steps' stream may still be in use by a queued kernel
             return torch.empty(num_blocks, block_bytes, dtype=torch.uint8, device=self._device)
 
     def on_host(self, num_blocks: int, block_bytes: int) -> Tensor:
@@ -85,19 +108,14 @@ class CudaCopier:
 
     def fence(self) -> Callable[[], None]:
         launched = self._steps.record_event()
-        return lambda: self._stream.wait_event(launched)
+        return lambda: self.stream.wait_for(launched)
 
     def copy(self, target: Tensor, target_blocks: Sequence[int], source: Tensor, source_blocks: Sequence[int]) -> None:
         # A pool made in inference mode can only be written in it, and the mode belongs to a thread.
-        with self.active(), torch.inference_mode():
+        with self.stream.active(), torch.inference_mode():
             for run in split_into_runs(target, target_blocks, source, source_blocks):
                 source_run = source[run.source_start : run.source_start + run.num_blocks]
                 target[run.target_start : run.target_start + run.num_blocks].copy_(source_run, non_blocking=True)
 
-    def progress(self) -> Callable[[], bool]:
-        """A function that tells whether everything queued so far has run."""
-        done: Callable[[], bool] = self._stream.record_event().query
-        return done
-
     def finish(self) -> None:
-        self._stream.synchronize()
+        self.stream.finish()

@@ -11,12 +11,28 @@ Exchange = Callable[[bytes], list[bytes]]
 """Gives a message to every rank over TCP and returns all of theirs, by rank. Each rank calls it equally often."""
 
 
-class Communicator(Protocol):
+class PairCommunicator(Protocol):
+    """Between the same rank of two workers. After an error, only `abort` may be called."""
+
+    def transmit(self, deadline: Deadline, send: Tensor | None, receive: Tensor | None) -> Callable[[], None]:
+        """Begin to send or fill contiguous bytes, after the link's earlier copies. The result waits for the end.
+
+        Several may be under way, and they match the peer's in order.
+        """
+
+    def abort(self) -> None:
+        """Stop touching any buffer, and let go of the connection, without the peer's help."""
+
+
+Connect = Callable[[int, Exchange, Deadline], PairCommunicator]
+"""Makes a pair's communicator, as rank 0 or 1, or raises by the deadline."""
+
+
+class Collectives(Protocol):
+    """Among one worker's ranks."""
+
     rank: int
     size: int
-
-    def transmit(self, peer: int, deadline: Deadline, send: Tensor | None, receive: Tensor | None) -> None:
-        """Send or fill contiguous bytes, and wait until that is done. After an error, only `abort` may be called."""
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Replace a contiguous tensor with its sum over the ranks."""
@@ -28,8 +44,4 @@ class Communicator(Protocol):
         """Give each later collective this long, if collectives are waited for."""
 
     def abort(self) -> None:
-        """Stop touching any buffer, and let go of the connection, without the peers' help."""
-
-
-Connect = Callable[[int, int, Exchange, Deadline], Communicator]
-"""Makes a communicator from a rank and a number of ranks. It may block for ever if a peer stops at the wrong moment."""
+        """Stop touching any buffer, and let go of the connections, without the other ranks' help."""

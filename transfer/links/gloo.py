@@ -1,7 +1,9 @@
-"""A `Communicator` between CPU ranks, over torch's gloo, bound to one IP address and with no global process group."""
+"""The communicator between CPU ranks: torch's gloo, bound to one IP address and with no global process group."""
 
 import contextlib
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -35,7 +37,14 @@ class _ExchangeStore(Store):
         """`set` has waited already."""
 
 
+def connect_pair(host: str, rank: int, exchange: Exchange, deadline: Deadline) -> "GlooCommunicator":
+    """A `Connect`. gloo cannot be called off while it connects, but it does give up by its own timeout."""
+    return deadline.call(partial(GlooCommunicator, host, rank, 2, exchange, deadline), discard=GlooCommunicator.abort)
+
+
 class GlooCommunicator:
+    """`Collectives`, and with two ranks also a `PairCommunicator`."""
+
     def __init__(self, host: str, rank: int, size: int, exchange: Exchange, deadline: Deadline) -> None:
         self.rank = rank
         self.size = size
@@ -51,7 +60,8 @@ class GlooCommunicator:
     def set_timeout(self, timeout_s: float) -> None:
         self._group.set_timeout(timedelta(seconds=timeout_s))
 
-    def transmit(self, peer: int, deadline: Deadline, send: Tensor | None, receive: Tensor | None) -> None:
+    def transmit(self, deadline: Deadline, send: Tensor | None, receive: Tensor | None) -> Callable[[], None]:
+        peer = 1 - self.rank
         pending = []
         if send is not None:
             pending.append(self._group.send([send], peer, _DATA_TAG))
@@ -63,7 +73,7 @@ class GlooCommunicator:
                 work.wait(timedelta(seconds=deadline.remaining_s))
 
         # gloo's sends and receives cannot be polled, and a wait that times out closes the connection.
-        deadline.call(wait)
+        return partial(deadline.call, wait)
 
     def abort(self) -> None:
         # gloo's own abort does nothing, but any timeout closes every connection and fails all that is pending.

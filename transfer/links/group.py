@@ -18,9 +18,9 @@ from ..io.connection import Address, dial
 from ..io.cuda import CudaCopier, resolve
 from ..io.listener import Listener
 from ..io.waiting import Deadline, LinkError
-from .communicator import Communicator
+from .communicator import Collectives
 from .gloo import GlooCommunicator
-from .nccl import NcclCommunicator
+from .nccl import NcclCollectives
 
 _RENDEZVOUS_S = 3600.0  # only a backstop: each rank gives up by its own deadline
 
@@ -56,7 +56,7 @@ def _relay(listener: Listener, rendezvous: Address, size: int) -> None:
 class Group:
     """Every rank makes the same calls in the same order, with tensors of the same shape."""
 
-    def __init__(self, communicator: Communicator) -> None:
+    def __init__(self, communicator: Collectives) -> None:
         self.rank = communicator.rank
         self.size = communicator.size
         self._communicator = communicator
@@ -100,9 +100,9 @@ def join_group(
     def connect() -> Group:
         if copier is None:
             return Group(GlooCommunicator(host, rank, size, exchange, deadline))
-        group = Group(NcclCommunicator(host, copier, rank, size, exchange, deadline))
-        # NCCL connects at the first collective of each kind, which must not be one that a graph is capturing.
-        with copier.active():
+        with copier.stream.active():
+            group = Group(NcclCollectives(host, rank, size, exchange))
+            # NCCL connects at the first collective of each kind, which must not be one that a graph is capturing.
             group.all_reduce(group.all_gather(copier.empty(1, 16).view(torch.float32)))
         copier.finish()
         return group

@@ -1,44 +1,33 @@
-"""A `Communicator` between GPU ranks: NCCL through cupy, on torch's memory and streams."""
+"""The communicators between GPU ranks: NCCL, on torch's memory and streams."""
 
-import importlib
 import ipaddress
 import os
 import socket
 import time
-from types import ModuleType
+from collections.abc import Callable
 
 import psutil
-import torch
 from torch import Tensor
 
-from ...engine.errors import StartError
-from ..io.cuda import CudaCopier, current_stream
+from ...engine.defaults import PAIR_CHANNELS
+from ..io.cuda import CudaCopier, SideStream, current_stream
 from ..io.waiting import Deadline
+from . import libnccl
 from .communicator import Exchange
 
-_POLL_S = 50e-6  # a piece crosses NVLink in about this time
+_CONNECTING_POLL_S = 2e-3
+_MOVING_POLL_S = 50e-6  # a fraction of a piece's time on NVLink
 _IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
-_DATATYPES = {torch.float32: "NCCL_FLOAT32", torch.float16: "NCCL_FLOAT16", torch.bfloat16: "NCCL_BFLOAT16"}
 
 
 def check_nccl() -> None:
     """Raise StartError unless NCCL can be used."""
-    _load()
-
-
-def _load() -> ModuleType:
-    needs = 'moving data between GPUs needs cupy and NCCL, which `pip install ".[cuda]"` brings'
-    try:
-        nccl = importlib.import_module("cupy.cuda.nccl")
-    except ImportError as error:
-        raise StartError(f"{needs}: {error}") from error
-    if not nccl.available:
-        raise StartError(f"{needs}: cupy is installed, but cannot load libnccl.so.2")
-    return nccl
+    libnccl.load()
 
 
 def _listen_on(host: str) -> None:
     """Keep NCCL's own sockets to the interface that has `host`. It reads these settings once, on first use."""
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # that service listens on a fixed port of localhost
     if "NCCL_SOCKET_IFNAME" in os.environ:
         return
     wanted = ipaddress.ip_address(host)
@@ -50,66 +39,80 @@ def _listen_on(host: str) -> None:
             return
 
 
-class NcclCommunicator:
-    """Sends and receives run on the copier's stream, in order with its copies. Collectives run on the current one."""
+def _agree_on_id(host: str, rank: int, exchange: Exchange) -> bytes:
+    _listen_on(host)
+    own_id = libnccl.new_unique_id() if rank == 0 else b""
+    return exchange(own_id)[0]
+
+
+def _poll(is_done: Callable[[], bool], interval_s: float, deadline: Deadline) -> None:
+    while not is_done():
+        deadline.check()
+        time.sleep(interval_s)
+
+
+class NcclPair:
+    """A `PairCommunicator` that never waits inside NCCL, so that it can be aborted at any point.
+
+    Its kernels run on `wire`, and so beside the copier's later copies.
+    """
 
     def __init__(
-        self, host: str, copier: CudaCopier, rank: int, size: int, exchange: Exchange, deadline: Deadline
+        self, host: str, copier: CudaCopier, wire: SideStream, rank: int, exchange: Exchange, deadline: Deadline
     ) -> None:
-        self.rank = rank
-        self.size = size
-        self._copier = copier
-        _listen_on(host)
-        self._nccl = _load()
-        with copier.active():
-            own_id = b""
-            if rank == 0:
-                own_id = self._nccl.get_unique_id()
-            unique_id = exchange(own_id)[0]
-            self._communicator = self._nccl.NcclCommunicator(size, unique_id, rank)
-        if size == 2:
-            self._warm_up(deadline)
-
-    def _warm_up(self, deadline: Deadline) -> None:
-        """The first send and the first receive block the host while they connect, so they belong with construction."""
-        scratch = self._copier.empty(2, 16)
+        self._peer = 1 - rank
+        self._copies = copier.stream
+        self._wire = wire
+        scratch = copier.empty(2, 16)
+        with wire.active():
+            unique_id = _agree_on_id(host, rank, exchange)
+            self._comm = libnccl.Comm(unique_id, rank, size=2, blocking=False, max_channels=PAIR_CHANNELS)
         try:
-            deadline.check()
-            self.transmit(1 - self.rank, deadline, send=scratch[0], receive=scratch[1])
+            _poll(self._comm.is_ready, _CONNECTING_POLL_S, deadline)
+            self.transmit(deadline, send=scratch[0], receive=scratch[1])()  # each direction connects when first used
         except Exception:
             self.abort()
             raise
 
-    def transmit(self, peer: int, deadline: Deadline, send: Tensor | None, receive: Tensor | None) -> None:
-        with self._copier.active() as stream:
-            self._nccl.groupStart()
-            try:
-                if send is not None:
-                    self._communicator.send(send.data_ptr(), send.nbytes, self._nccl.NCCL_UINT8, peer, stream)
-                if receive is not None:
-                    self._communicator.recv(receive.data_ptr(), receive.nbytes, self._nccl.NCCL_UINT8, peer, stream)
-            finally:
-                self._nccl.groupEnd()
-        # With a dead peer the kernel spins for ever and NCCL may report nothing, so the stream cannot be waited on.
-        is_done = self._copier.progress()
-        while not is_done():
-            self._communicator.check_async_error()
-            deadline.check()
-            time.sleep(_POLL_S)
-        self._communicator.check_async_error()  # a kernel also ends when it fails
+    def transmit(self, deadline: Deadline, send: Tensor | None, receive: Tensor | None) -> Callable[[], None]:
+        self._wire.follow(self._copies)
+        with self._wire.active() as stream:
+            self._comm.transmit(self._peer, stream, send, receive)
+        _poll(self._comm.is_ready, _MOVING_POLL_S, deadline)  # only then is the kernel on the stream
+        has_run = self._wire.progress()
+
+        def wait() -> None:
+            # With a dead peer the kernel spins for ever and NCCL may report nothing, so the stream cannot be waited on.
+            _poll(lambda: self._comm.is_ready() and has_run(), _MOVING_POLL_S, deadline)
+            self._comm.is_ready()  # a kernel also ends when it fails
+
+        return wait
+
+    def abort(self) -> None:
+        with self._wire.active():
+            self._comm.abort()
+        self._wire.finish()
+
+
+class NcclCollectives:
+    """`Collectives` on the current stream. It blocks, so each is queued when its call returns, as a graph needs.
+
+    Construction may wait for ever for a rank that has stopped. The worker then fails to start, and its processes end.
+    """
+
+    def __init__(self, host: str, rank: int, size: int, exchange: Exchange) -> None:
+        self.rank = rank
+        self.size = size
+        self._comm = libnccl.Comm(_agree_on_id(host, rank, exchange), rank, size, blocking=True)
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._comm.all_reduce(tensor, current_stream())
+
+    def all_gather(self, gathered: Tensor, tensor: Tensor) -> None:
+        self._comm.all_gather(gathered, tensor, current_stream())
 
     def set_timeout(self, timeout_s: float) -> None:
         """A collective is only queued, so there is no wait to limit."""
 
     def abort(self) -> None:
-        with self._copier.active():
-            self._communicator.abort()
-
-    def all_reduce(self, tensor: Tensor) -> None:
-        datatype = getattr(self._nccl, _DATATYPES[tensor.dtype])
-        pointer = tensor.data_ptr()
-        self._communicator.allReduce(pointer, pointer, tensor.numel(), datatype, self._nccl.NCCL_SUM, current_stream())
-
-    def all_gather(self, gathered: Tensor, tensor: Tensor) -> None:
-        source, target = tensor.data_ptr(), gathered.data_ptr()
-        self._communicator.allGather(source, target, tensor.nbytes, self._nccl.NCCL_UINT8, current_stream())
+        self._comm.abort()

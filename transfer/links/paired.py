@@ -1,18 +1,23 @@
-"""The link over a two-rank communicator, for gloo and NCCL. Blocks pass through one bounded staging buffer.
+"""The link over a two-rank communicator, for gloo and NCCL. Blocks pass through two bounded staging buffers.
 
 A communicator matches sends to receives by order alone, so before each transfer the two ends swap a header over TCP and
 go on only if they agree. That is also where an end waits for its peer: on a socket, where the wait can be called off
 and the peer's death shows at once, and not inside NCCL. Any failure poisons the channel and hangs up, which poisons the
 other end too. A communicator never sees the pool, and only a piece that has arrived whole is copied into it.
+
+The buffers take turns, so that one piece is copied while the other is on its way.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import cycle
 
 import msgspec
 from torch import Tensor
 
+from ...engine.defaults import NUM_STAGING_BUFFERS
 from ..fetch.link import Endpoint, Transfer
 from ..io.connection import Address, dial
 from ..io.copying import Copier
@@ -20,7 +25,8 @@ from ..io.listener import Listener
 from ..io.waiting import Deadline, LinkError
 from .communicator import Connect
 
-STAGING_BYTES = 16 * 2**20  # or one block, if that is larger
+_FinishPiece = Callable[[], None]
+"""Waits for a piece that is on its way. Its buffer may then be given the next."""
 
 
 class _Header(msgspec.Struct, frozen=True):
@@ -51,10 +57,7 @@ class _Channel:
             deadline = self.watch(deadline)
             self._incoming = listener.take(_channel_secret(peer.name, name, number), deadline)
             on_failure.callback(self._incoming.close)
-            exchange = partial(self.exchange, deadline=deadline)
-            self.communicator = deadline.call(
-                lambda: connect(self.rank, 2, exchange, deadline), discard=lambda late: late.abort()
-            )
+            self.communicator = connect(self.rank, partial(self.exchange, deadline=deadline), deadline)
             on_failure.pop_all()
 
     def watch(self, deadline: Deadline) -> Deadline:
@@ -67,6 +70,13 @@ class _Channel:
         theirs = self._incoming.receive(bytes, deadline)
         return [message, theirs] if self.rank == 0 else [theirs, message]
 
+    def agree_on(self, ours: _Header, deadline: Deadline) -> None:
+        """Wait until the peer has come to the same transfer."""
+        headers = self.exchange(msgspec.msgpack.encode(ours), deadline)
+        theirs = msgspec.msgpack.decode(headers[self.peer_rank], type=_Header)
+        if theirs != ours:
+            raise LinkError(f"the two ends are out of step: this one has {ours}, and the peer {theirs}")
+
     def close(self) -> None:
         self._outgoing.close()
         self._incoming.close()
@@ -76,12 +86,15 @@ class _Channel:
 class PairedLink:
     """One thread runs every transfer, in the order given, and every release."""
 
-    def __init__(self, name: str, pool: Tensor, listener: Listener, copier: Copier, connect: Connect) -> None:
+    def __init__(
+        self, name: str, pool: Tensor, listener: Listener, copier: Copier, connect: Connect, blocks_per_piece: int
+    ) -> None:
         self._name = name
         self._pool = pool
         self._listener = listener
         self._copier = copier
         self._connect = connect
+        self._blocks_per_piece = blocks_per_piece
         self._channels: dict[str, _Channel] = {}  # by peer: a new channel takes the place of the last
         self._poisoned: dict[str, dict[int, str]] = {}  # by peer and channel: what went wrong
 
@@ -114,9 +127,8 @@ class PairedLink:
             self.release(peer_name)
 
     @cached_property
-    def _staging(self) -> Tensor:
-        block_bytes = self._pool.shape[1]
-        return self._copier.empty(max(STAGING_BYTES // block_bytes, 1), block_bytes)
+    def _buffers(self) -> list[Tensor]:
+        return [self._copier.empty(self._blocks_per_piece, self._pool.shape[1]) for _ in range(NUM_STAGING_BUFFERS)]
 
     def _channel(self, transfer: Transfer, deadline: Deadline) -> _Channel:
         peer = transfer.peer
@@ -138,22 +150,33 @@ class PairedLink:
         sending = transfer.target_blocks is None
         blocks = transfer.source_blocks if transfer.target_blocks is None else transfer.target_blocks
         sender_rank = channel.rank if sending else channel.peer_rank
-        blocks_per_piece, block_bytes = self._staging.shape
+        header = _Header(transfer.number, sender_rank, len(blocks), self._pool.shape[1], self._blocks_per_piece)
+        channel.agree_on(header, deadline)
+        transmit = partial(channel.communicator.transmit, channel.watch(deadline))
 
-        ours = _Header(transfer.number, sender_rank, len(blocks), block_bytes, blocks_per_piece)
-        headers = channel.exchange(msgspec.msgpack.encode(ours), deadline)
-        theirs = msgspec.msgpack.decode(headers[channel.peer_rank], type=_Header)
-        if theirs != ours:
-            raise LinkError(f"the two ends are out of step: this one has {ours}, and the peer {theirs}")
+        def send(piece: Sequence[int], staging: Tensor) -> _FinishPiece:
+            self._copier.copy(staging, range(len(piece)), self._pool, piece)
+            return transmit(send=staging, receive=None)
 
-        deadline = channel.watch(deadline)
-        for start in range(0, len(blocks), blocks_per_piece):
-            piece = blocks[start : start + blocks_per_piece]
-            staging = self._staging[: len(piece)]
-            if sending:
-                self._copier.copy(staging, range(len(piece)), self._pool, piece)
-                channel.communicator.transmit(channel.peer_rank, deadline, send=staging, receive=None)
-            else:
-                channel.communicator.transmit(channel.peer_rank, deadline, send=None, receive=staging)
+        def receive(piece: Sequence[int], staging: Tensor) -> _FinishPiece:
+            wait_for_arrival = transmit(send=None, receive=staging)
+
+            def finish() -> None:
+                wait_for_arrival()
                 wait_for_steps()
                 self._copier.copy(self._pool, piece, staging, range(len(piece)))
+
+            return finish
+
+        self._in_pieces(blocks, send if sending else receive)
+
+    def _in_pieces(self, blocks: Sequence[int], begin: Callable[[Sequence[int], Tensor], _FinishPiece]) -> None:
+        """Keep a piece under way in every buffer."""
+        under_way: deque[_FinishPiece] = deque()
+        for start, buffer in zip(range(0, len(blocks), self._blocks_per_piece), cycle(self._buffers)):
+            if len(under_way) == len(self._buffers):
+                under_way.popleft()()
+            piece = blocks[start : start + self._blocks_per_piece]
+            under_way.append(begin(piece, buffer[: len(piece)]))
+        for finish in under_way:
+            finish()

@@ -11,19 +11,29 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...engine import defaults
 from ..fetch.link import Endpoint, LinkKind, OnEnd, Transfer, link_between
-from ..io.copying import HostCopier
-from ..io.cuda import CudaCopier
+from ..io.copying import Copier, HostCopier
+from ..io.cuda import CudaCopier, SideStream
 from ..io.executor import SerialExecutor
 from ..io.listener import Listener
 from ..io.waiting import Deadline, LinkError
-from .gloo import GlooCommunicator
+from . import gloo
+from .communicator import Connect
 from .mapped import MappedLink
 from .memory import PoolMemory
-from .nccl import NcclCommunicator
+from .nccl import NcclPair
 from .paired import PairedLink
 
 _CLOSE_S = 1.0
+
+
+def _pair_parts(pool: Tensor, memory: PoolMemory, host: str) -> tuple[Copier, Connect]:
+    if memory.device == "cpu":
+        return HostCopier(), partial(gloo.connect_pair, host)
+    # Streams of their own, so that a wait inside NCCL does not hold up a copy within the GPU.
+    copier = CudaCopier(pool.device)
+    return copier, partial(NcclPair, host, copier, SideStream(pool.device))
 
 
 class RankLinks:
@@ -40,12 +50,8 @@ class RankLinks:
         self.endpoint = Endpoint(name, node, memory.gpu, mapping, (host, self._listener.port))
 
         self._mapped = MappedLink(pool, memory, memory.copier())
-        if memory.device == "cpu":
-            self._paired = PairedLink(name, pool, self._listener, HostCopier(), partial(GlooCommunicator, host))
-        else:
-            # A stream of its own, so that a wait inside NCCL does not hold up a copy within the GPU.
-            copier = CudaCopier(pool.device)
-            self._paired = PairedLink(name, pool, self._listener, copier, partial(NcclCommunicator, host, copier))
+        blocks_per_piece = defaults.blocks_per_piece(pool.shape[1], memory.device)
+        self._paired = PairedLink(name, pool, self._listener, *_pair_parts(pool, memory, host), blocks_per_piece)
 
         # For transfers with nothing to wait for.
         self._immediate_executor = SerialExecutor("link-ends")

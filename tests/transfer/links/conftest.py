@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from kvbaton.engine import defaults
 from kvbaton.engine.errors import StartError
-from kvbaton.transfer.links import paired
 from kvbaton.transfer.links.nccl import check_nccl
 
 from .standins import Machine
@@ -52,7 +52,7 @@ def spawn():
 def worker(link, request, spawn, monkeypatch):
     """Makes workers, any two of which use `link`. All but the stand-ins' are real processes."""
     machine = request.getfixturevalue("machine") if "stand-in" in link else None
-    monkeypatch.setattr(paired, "STAGING_BYTES", PIECE_BLOCKS * BLOCK_BYTES)
+    monkeypatch.setitem(defaults.PIECE_BYTES, "cuda", PIECE_BLOCKS * BLOCK_BYTES)
     made = []
 
     def make(**options):

@@ -18,8 +18,17 @@ def test_blocks_arrive_both_ways_between_pools_of_different_sizes(worker, link):
     move(0, a, b, [39], [0])
     move(1, b, a, [3, 4, 5, 9, 10, 2, 2], [20, 21, 22, 23, 25, 0, 39])
     a.fill(77)  # a mapping made earlier must show what is there now
-    move(2, a, b, range(24, 40), range(16))  # several times the staging buffer
+    move(2, a, b, range(24, 40), range(16))  # several times the staging buffers
     move(3, a, b, [], [])
+
+
+@over(PAIRED)
+def test_two_pieces_are_under_way_at_each_end(worker):
+    a, b = worker(), worker()
+    move(0, a, b, [], [])
+    a.count_pieces(), b.count_pieces()
+    move(1, a, b, range(14), range(15, 1, -1))
+    assert a.piece_counts() == b.piece_counts() == [1, 2, 2, 2, 2]
 
 
 @over(MAPPED + PAIRED)

@@ -98,7 +98,7 @@ def test_collectives_over_the_stand_in_are_only_queued_on_the_current_stream(mac
     kept = machine.allocations
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args: kept.append(new_empty(*args)) or kept[-1])
     ranks = joined([Rank() for _ in range(size)], "cuda")
-    assert all(communicator.connected == {"allReduce", "allGather"} for communicator in machine.communicators)
+    assert all(communicator.connected == {"allReduce", "allGather"} for communicator in machine.nccl.communicators)
     parts = [part(rank, dtype).flatten() for rank in range(size)]
     streams, sums, gathered = [Stream(machine) for _ in ranks], [each.clone() for each in parts], []
     for rank, stream, ours, total in zip(ranks, streams, parts, sums, strict=True):  # one thread, so none may wait

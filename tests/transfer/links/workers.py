@@ -9,13 +9,13 @@ import numpy as np
 import psutil
 import torch
 
+from kvbaton.engine import defaults
 from kvbaton.transfer.fetch.link import Transfer
-from kvbaton.transfer.links import paired
 from kvbaton.transfer.links.memory import PoolMemory
 from kvbaton.transfer.links.rank_links import RankLinks
 
 BLOCK_BYTES = 1000
-PIECE_BLOCKS = 3  # how many the staging buffer holds
+PIECE_BLOCKS = 3  # how many a staging buffer holds
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([__name__])  # so that torch is imported once
@@ -58,6 +58,22 @@ class Worker:
         except queue.Empty:
             return None
 
+    def count_pieces(self):
+        """From now on, note how many pieces are under way whenever one begins. Call this once the pair has connected."""
+        (channel,) = self.links._paired._channels.values()
+        transmit, under_way, self._counts = channel.communicator.transmit, [], []
+
+        def counting(*args, **kwargs):
+            wait = transmit(*args, **kwargs)
+            under_way.append(wait)
+            self._counts.append(len(under_way))
+            return lambda: (wait(), under_way.remove(wait))
+
+        channel.communicator.transmit = counting
+
+    def piece_counts(self):
+        return self._counts
+
     def stop_self_at_piece(self, index):
         """Freeze this process in the middle of a transfer over gloo."""
         from kvbaton.transfer.links.gloo import GlooCommunicator
@@ -67,7 +83,7 @@ class Worker:
         def stopping(*args, **kwargs):
             if next(pieces) == index:
                 psutil.Process().suspend()
-            transmit(*args, **kwargs)
+            return transmit(*args, **kwargs)
 
         GlooCommunicator.transmit = stopping
 
@@ -76,7 +92,7 @@ def _serve(pipe, gpu, factory, args, kwargs):
     if gpu is not None:
         torch.cuda.set_device(gpu)
     torch.set_num_threads(1)
-    paired.STAGING_BYTES = PIECE_BLOCKS * kwargs.get("block_bytes", BLOCK_BYTES)
+    defaults.PIECE_BYTES = dict.fromkeys(("cpu", "cuda"), PIECE_BLOCKS * kwargs.get("block_bytes", BLOCK_BYTES))
     target = factory(*args, **kwargs)
     while True:
         try:
