@@ -8,7 +8,7 @@ from ...engine.config import Config
 
 Node = Mapping[str, float]  # its free resources, by Ray's names
 _NOMINAL_SHARE = 0.01  # of a resource that workers share rather than reserve
-_DEFAULT_WORKERS = 2  # on CPUs or a single GPU: one for each role
+_DEFAULT_CPU_WORKERS = 2  # one for each role
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,13 @@ class ResourceRequest:
         cpus = _NOMINAL_SHARE if embedded else 1.0  # on one's own machine, workers may outnumber cores
         num_ranks = config.tensor_parallel
         on_cpu = config.device == "cpu" or (config.device == "auto" and not num_gpus)
-        # An existing Ray that is asked for a number of workers may have more GPUs on the way, so it does not share one.
-        may_share_gpu = embedded or config.written_workers is None
 
         if on_cpu:
             gpus = 0.0
-            default_workers = _DEFAULT_WORKERS
-        elif num_gpus <= 1 and num_ranks == 1 and may_share_gpu:
+            default_workers = _DEFAULT_CPU_WORKERS
+        elif embedded and num_gpus <= 1 and num_ranks == 1:  # an existing Ray may have more GPUs on the way
             gpus = _NOMINAL_SHARE
-            default_workers = _DEFAULT_WORKERS
+            default_workers = 1  # a second would hold the weights again, and only take turns with the first
         else:
             gpus = 1.0
             default_workers = max(1, num_gpus // num_ranks)

@@ -1,0 +1,25 @@
+"""How many workers there are, and what each reserves."""
+
+import pytest
+
+from kvbaton.cluster.launch.resources import ResourceRequest
+from kvbaton.engine.config import Config
+
+
+def request_of(num_gpus, embedded=True, **settings):
+    return ResourceRequest.of(Config(model="any", **settings), [{"CPU": 16, "GPU": num_gpus}], embedded)
+
+
+@pytest.mark.parametrize("embedded", [True, False])
+@pytest.mark.parametrize(("num_gpus", "num_ranks", "num_workers"), [(0, 1, 2), (1, 1, 1), (2, 1, 2), (8, 4, 2)])
+def test_by_default_no_two_workers_share_a_gpu(embedded, num_gpus, num_ranks, num_workers):
+    request = request_of(num_gpus, embedded, tensor_parallel=num_ranks)
+    assert request.num_workers == request.most_workers == num_workers
+    assert request.memory_share(1) == 1 and request.needs_nccl == (num_gpus > 1)
+
+
+@pytest.mark.parametrize("settings", [{"workers": 2}, {"ratio": "1:1"}])
+def test_workers_that_are_asked_for_share_the_one_gpu_of_an_embedded_ray(settings):
+    request = request_of(1, **settings)
+    assert (request.num_workers, request.shares_gpu, request.memory_share(2)) == (2, True, 0.5)
+    assert not request_of(1, embedded=False, **settings).shares_gpu
