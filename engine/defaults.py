@@ -1,16 +1,27 @@
 """What the config's `auto` sizes come to. It loads no torch, so that the planner can work out the same."""
 
+from typing import NamedTuple
+
 from .config import Config
 from .kv.layout import KvLayout
 
 BLOCK_SIZE = 32
 MAX_BATCH = {"cpu": 64, "cuda": 256}
 CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
-UNSEEN_GPU_BYTES = 1 << 30  # what a profiling step cannot show: the CUDA context, the graphs and the links' buffers
+UNSEEN_GPU_BYTES = 1 << 30  # what a profiling step cannot show: the CUDA context and the graphs
+CONTEXT_GPU_BYTES = 512 << 20  # the part of that which is not torch's to allocate
 PIECE_BYTES = {"cpu": 16 << 20, "cuda": 64 << 20}  # that a communicator moves at once, or one block if that is larger
 NUM_STAGING_BUFFERS = 2  # of a piece each
 PAIR_CHANNELS = 16  # the most that NCCL may use between two workers: each has its buffers, and takes a multiprocessor
+_PAIR_GPU_BYTES = 128 << 20  # NCCL's buffers for that many channels
 _CPU_MEMORY_SHARE = 0.125  # of the machine's memory, for the pools of all its workers
+
+
+class LinkBytes(NamedTuple):
+    """The GPU memory that a rank's links take once its pool is there."""
+
+    staging: int  # from torch
+    communicators: int  # beside torch
 
 
 def max_batch(config: Config, device: str) -> int:
@@ -23,6 +34,15 @@ def chunk_tokens(config: Config, device: str) -> int:
 
 def blocks_per_piece(block_bytes: int, device: str) -> int:
     return max(PIECE_BYTES[device] // block_bytes, 1)
+
+
+def gpu_link_bytes(block_bytes: int, config: Config, shares_gpu: bool = False) -> LinkBytes:
+    """With a communicator for every peer that there may be. Workers that share a GPU map each other's pools instead."""
+    num_peers = (config.most_workers or 1) - 1
+    if shares_gpu or not num_peers:
+        return LinkBytes(0, 0)
+    piece_bytes = blocks_per_piece(block_bytes, "cuda") * block_bytes
+    return LinkBytes(NUM_STAGING_BUFFERS * piece_bytes, num_peers * _PAIR_GPU_BYTES)
 
 
 def cpu_pool_bytes(layout: KvLayout, config: Config, machine_bytes: float) -> int:

@@ -21,7 +21,7 @@ from ...engine.model.adapters.weights import read_adapter
 from ...engine.model.spec import Checkpoint
 from ...engine.model.weights import fetch_weights
 from ...engine.placement import Placement
-from ...engine.runtime.load import load_runner
+from ...engine.runtime.load import load_runner, settle_gpu_memory
 from ...engine.runtime.probe import probe
 from ...engine.scheduling.cost import CostFit
 from ...engine.step import Runner, RunnerInfo, WorkerId
@@ -114,6 +114,8 @@ def load_rank(
     memory = PoolMemory(placement.device)
     runner = load_runner(checkpoint, config, placement, memory.allocate)
     _check_pool_holds_max_length(config, runner.info)
+    if placement.device == "cuda":
+        settle_gpu_memory(checkpoint, runner, config, placement)
     stores = open_stores(config, runner.pool, runner.info.fingerprint, disk_number, location.rank, memory.copier)
     tiers = RankTiers(stores)
     links = RankLinks(memory, runner.pool, location.node, location.host, config.timeouts.transfer_s)

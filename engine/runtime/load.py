@@ -1,6 +1,7 @@
 """Builds one rank's runner: picks the backend, resolves every `auto`, loads the weights and sizes the pool."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -29,7 +30,9 @@ from .selection import Selection, select_backend, vector_paths
 if TYPE_CHECKING:  # it needs Triton
     from ..backends.cuda.backend import CudaBackend
 
-__all__ = ["load_runner", "vector_paths"]
+__all__ = ["load_runner", "settle_gpu_memory", "vector_paths"]
+
+_HEADROOM = 0.1  # of a GPU, beyond `kv.gpu_memory_utilization`, for what no trial shows: adapters, above all
 
 OpenWeights = Callable[[Checkpoint, torch.dtype, int, int], WeightReader]  # the last two are the rank and their number
 
@@ -55,19 +58,38 @@ def load_runner(
 ) -> ModelRunner:
     """`allocate` returns that many zeroed, page-aligned bytes on the device. A group's ranks must all call at once."""
     shard = _plan_shard(checkpoint, config, placement)
-    try:
+    with _must_fit(checkpoint):
         selection = select_backend(checkpoint.name, shard, config, placement)
         model = _load_model(checkpoint, selection, open_weights)
         pool = _allocate_pool(model, config, placement, allocate)
         runner = _attach_pool(model, pool, config, placement)
         if selection.has_gpu_kernels:
             _capture_graphs(model, runner.info, config)
+    return runner
+
+
+def settle_gpu_memory(checkpoint: Checkpoint, runner: ModelRunner, config: Config, placement: Placement) -> None:
+    """Take the memory that steps need, and limit the process. Call it when all is loaded, on a group's ranks at once.
+
+    Capturing a graph empties torch's cache. Batches that then grew would each leave a larger segment in it, whereas
+    they all fit in those of the largest step.
+    """
+    with _must_fit(checkpoint):
+        _run_largest_step(runner)
+    runner.pool[0].zero_()  # that step's KV and states have overwritten each other, and unused slots must be finite
+    utilization = 1.0 if config.kv.memory else min(config.kv.gpu_memory_utilization + _HEADROOM, 1.0)
+    device.limit_memory(utilization * placement.memory_share, _link_bytes(runner.pool, config, placement))
+
+
+@contextmanager
+def _must_fit(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError as error:
         raise StartError(
             f"{checkpoint.name} and its KV pool do not fit the GPU: run fewer workers on it, raise tensor_parallel, "
             f"or adjust kv.memory, kv.gpu_memory_utilization or max_batch ({error})"
         ) from error
-    return runner
 
 
 def _plan_shard(checkpoint: Checkpoint, config: Config, placement: Placement) -> Shard:
@@ -139,12 +161,17 @@ def _gpu_budget_bytes(model: _LoadedModel, config: Config, placement: Placement)
     trial = _attach_pool(model, one_block, config, placement)
     share = config.kv.gpu_memory_utilization * placement.memory_share
     spare_bytes = device.spare_bytes(partial(_run_largest_step, trial), share)
+    spare_bytes -= sum(_link_bytes(one_block, config, placement))
     budget_bytes = config.kv.memory or _least_of_ranks(spare_bytes, placement, device.DEVICE)
     if budget_bytes <= 0:
         raise torch.OutOfMemoryError(
             f"a worker may use {share:.0%} of the GPU, and needs {-budget_bytes / 2**30:.1f} GiB more"
         )
     return budget_bytes
+
+
+def _link_bytes(pool: Tensor, config: Config, placement: Placement) -> defaults.LinkBytes:
+    return defaults.gpu_link_bytes(pool.shape[1], config, shares_gpu=placement.memory_share < 1)
 
 
 def _least_of_ranks(num_bytes: int, placement: Placement, torch_device: str) -> int:

@@ -73,7 +73,8 @@ def pool_bytes(layout: KvLayout, config: Config, memory_bytes: float) -> int:
     activation_bytes = num_tokens * (4 * model.hidden_size + 3 * mlp_width) * DTYPE_BYTES[layout.dtype]
     logit_bytes = num_rows * model.vocab_size * _LOGIT_BYTES
     usable_bytes = int(memory_bytes * config.kv.gpu_memory_utilization)
-    return usable_bytes - weight_bytes(layout) - activation_bytes - logit_bytes - defaults.UNSEEN_GPU_BYTES
+    unseen_bytes = defaults.UNSEEN_GPU_BYTES + sum(defaults.gpu_link_bytes(layout.block_bytes, config))
+    return usable_bytes - weight_bytes(layout) - activation_bytes - logit_bytes - unseen_bytes
 
 
 def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:

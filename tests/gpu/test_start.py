@@ -7,14 +7,21 @@ import pytest
 import torch
 import triton
 
+from kvbaton.cluster.worker import rank
 from kvbaton.engine.backends.cuda import device
+from kvbaton.engine.config import Config
 from kvbaton.engine.errors import StartError
+from kvbaton.engine.placement import Placement
 from kvbaton.engine.request import Sampling
+from kvbaton.engine.runtime.runner import ModelRunner
 from kvbaton.engine.step import Row, SampleRequest, StepPlan
+from kvbaton.transfer.links.memory import PoolMemory
 from tests.engine import harness as on_cpu
 
 from .harness import chosen, load
 from .standins import GIB
+
+MIB = 1 << 20
 
 
 @pytest.fixture(autouse=True)
@@ -82,12 +89,12 @@ def test_without_triton_auto_announces_the_reference(machine, llama, monkeypatch
             load(llama, attention="triton")
 
 
-def pool_bytes(llama, share):
+def pool_bytes(llama, share, **settings):
     def allocate(num_bytes):
         return torch.empty(num_bytes, dtype=torch.uint8, device=device.DEVICE)
 
     kv = {"memory": "auto", "gpu_memory_utilization": 0.75}
-    return load(llama, kv=kv, share=share, allocate=allocate, max_batch=1).pool.nbytes
+    return load(llama, kv=kv, share=share, allocate=allocate, max_batch=1, **settings).pool.nbytes
 
 
 def test_workers_that_share_a_gpu_get_equal_pools_in_any_order(machine, llama):
@@ -102,6 +109,45 @@ def test_the_pool_yields_to_another_program_or_says_what_is_lacking(machine, lla
     assert pool_bytes(llama, 1.0) == GIB // 2
     with pytest.raises(StartError, match=r"run fewer workers on it.* needs 1\.0 GiB more"):
         pool_bytes(llama, 0.25)
+
+
+def test_the_pool_leaves_room_for_the_link_to_every_possible_peer(machine, llama):
+    alone = pool_bytes(llama, 1.0, workers=1)
+    assert alone - pool_bytes(llama, 1.0, workers=2) == 2 * 64 * MIB + 128 * MIB
+    assert alone - pool_bytes(llama, 1.0, workers={"min": 1, "max": 8}) == 2 * 64 * MIB + 7 * 128 * MIB
+    assert pool_bytes(llama, 0.5, workers=2) == pool_bytes(llama, 0.5)  # on one GPU there is no communicator
+
+
+@pytest.mark.parametrize(
+    ("settings", "share", "others", "limit_mib"),
+    [
+        ({"kv": {"gpu_memory_utilization": 0.4}}, 1.0, 0, 4096 - 512),
+        ({"kv": {"memory": "1MiB", "gpu_memory_utilization": 0.4}}, 1.0, 0, 8192 - 512),
+        ({"kv": {"memory": "1MiB"}, "workers": 2}, 0.5, 0, 4096 - 512),
+        ({"kv": {"memory": "1MiB"}, "workers": 4}, 1.0, 0, 8192 - 512 - 3 * 128),
+        ({"kv": {"memory": "1MiB"}, "workers": 4}, 1.0, 5 * GIB, 3072 - 3 * 128),
+        ({"kv": {"memory": "1MiB"}, "workers": 4}, 1.0, 7 * GIB, 1024 + 2 * 64),
+    ],
+    ids=["auto", "kv.memory", "a neighbour", "peers", "another program", "never below what it needs"],
+)
+def test_a_rank_runs_its_largest_step_after_the_captures_and_is_then_limited(
+    machine, llama, monkeypatch, settings, share, others, limit_mib
+):
+    log, new_graph, launch = [], machine.CUDAGraph, ModelRunner.launch
+    machine.others = others
+    monkeypatch.setattr(machine, "CUDAGraph", lambda: log.append("capture") or new_graph())
+    monkeypatch.setattr(machine, "set_per_process_memory_fraction", log.append, raising=False)
+    monkeypatch.setattr(ModelRunner, "launch", lambda runner, plan: log.append(plan) or launch(runner, plan))
+    monkeypatch.setattr(rank, "PoolMemory", lambda device: PoolMemory("cpu"))
+    config = Config(model="tiny", dtype="float16", max_batch=1, chunk_tokens=2, attention="triton", **settings)
+    location = rank.RankLocation(0, "node", "127.0.0.1")
+    loaded = rank.load_rank(on_cpu.opened(llama), config, Placement("cuda", 1, share, None), location, None)
+    loaded._leader.close()
+
+    trial, *_, last_capture, step, fraction = log
+    assert (last_capture, step) == ("capture", trial)
+    assert type(fraction) is float and fraction * machine.total == limit_mib * MIB
+    assert not loaded._leader._runner.pool[0].any()
 
 
 @pytest.mark.gpu

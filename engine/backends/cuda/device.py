@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, cuda
 
-from ...defaults import UNSEEN_GPU_BYTES
+from ...defaults import CONTEXT_GPU_BYTES, UNSEEN_GPU_BYTES, LinkBytes
 
 DEVICE = "cuda"
 
@@ -84,3 +84,15 @@ def spare_bytes(largest_step: Callable[[], None], share: float) -> int:
     free, total = cuda.mem_get_info()
     usable = min(int(total * share), free + cuda.memory_reserved())
     return usable - peak - UNSEEN_GPU_BYTES
+
+
+def limit_memory(share: float, links: LinkBytes) -> None:
+    """Keep this process to `share` of the GPU, or to what it holds if that is more, with its links counted in.
+
+    Left alone, torch gives back what it has cached only when the GPU is full, which is too late for NCCL or a neighbour.
+    """
+    free, total = cuda.mem_get_info()
+    held = cuda.memory_reserved()
+    usable = min(int(total * share) - CONTEXT_GPU_BYTES, free + held) - links.communicators
+    limit = max(usable, held + links.staging)
+    cuda.set_per_process_memory_fraction(min(limit / total, 1.0))

@@ -59,7 +59,7 @@ class Worker:
             return None
 
     def count_pieces(self):
-        """From now on, note how many pieces are under way whenever one begins. Call this once the pair has connected."""
+        """Note how many pieces are under way whenever one begins. Call this once the pair has connected."""
         (channel,) = self.links._paired._channels.values()
         transmit, under_way, self._counts = channel.communicator.transmit, [], []
 
