@@ -15,7 +15,7 @@ from ..engine.scheduling.sequence import PeerPrefix, Priority
 from ..engine.scheduling.stage import StagePlan
 from ..engine.step import RunnerInfo, SequenceId, WorkerId
 from ..transfer.fetch.link import Endpoint
-from ..transfer.fetch.messages import FetchCommand, FetchEvent, Message
+from ..transfer.fetch.messages import Connect, FetchCommand, FetchEvent, Message, StartTransfer
 from ..transfer.fetch.tier import Tier
 from ..transfer.fetch.tier_index import TierStats
 
@@ -88,6 +88,8 @@ class Ping(Message, frozen=True):
 
 
 Command = Prefill | AdvanceStage | StopStage | Receive | Announce | Release | RemovePeer | Ping | FetchCommand
+
+LinkCommand = StartTransfer | Connect | RemovePeer  # those that the links have to hear of too
 
 
 class HoldAdapters(Message, frozen=True):

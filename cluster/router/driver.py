@@ -103,10 +103,10 @@ class RouterDriver:
         self._changing_adapters = asyncio.Lock()
         self._balancer = self._router.balancer
         self._balancer.num_workers = max(self._balancer.num_workers, num_workers)
-        # A new cluster takes requests once all its workers have joined and hold the adapters. A restarted router does
-        # once any has joined.
+        # A new cluster takes requests once all its workers have joined, are connected and hold the adapters.
+        # A restarted router does once any has joined.
         self._num_awaited_workers = self._balancer.num_workers if epoch == 0 else 1
-        self._awaits_adapters = epoch == 0
+        self._is_new_cluster = epoch == 0
         self._starting = True
         self._stopping = False
         self._latencies = Latencies()
@@ -269,8 +269,8 @@ class RouterDriver:
 
     def _end_start_if_ready(self) -> None:
         have_joined = len(self._router.workers) >= min(self._num_awaited_workers, self._balancer.num_workers)
-        lack_adapters = self._awaits_adapters and not self._adapters.are_held(self._adapters.served)
-        if have_joined and not lack_adapters:
+        are_prepared = self._adapters.are_held(self._adapters.served) and not self._router.is_connecting
+        if have_joined and (are_prepared or not self._is_new_cluster):
             self._starting = False
             self._view_changed.set()
 

@@ -24,7 +24,7 @@ from ...engine.scheduling.cost import StepCost
 from ...engine.scheduling.sequence import Priority
 from ...engine.step import RunnerInfo, WorkerId
 from ...transfer.fetch.coordinator import TransferCoordinator
-from ...transfer.fetch.messages import Message, Pinned, RequestFetch, TransferDone
+from ...transfer.fetch.messages import Connected, Message, Pinned, RequestFetch, TransferDone
 from .. import messages
 from .adapters import Adapters
 from .attempts import Attempts
@@ -111,6 +111,11 @@ class Router:
     @property
     def idle(self) -> bool:
         return not self._requests and self._transfers.idle
+
+    @property
+    def is_connecting(self) -> bool:
+        """Whether workers that have joined are still opening their channels."""
+        return self._transfers.is_connecting
 
     def submit(self, requests: Sequence[Request], now_ms: float) -> list[RequestState]:
         """Queue all of the requests, or raise and queue none."""
@@ -230,6 +235,9 @@ class Router:
                     self._transfers.pinned(event, now_ms)
                 case TransferDone():
                     self._transfer_done(worker, event, now_ms)
+                case Connected():
+                    self._count_failure(worker, event.error)
+                    self._transfers.connected(event)
                 case messages.Heartbeat():
                     worker.cost = event.cost
                     worker.tier_block_ms = event.tier_block_ms
@@ -264,10 +272,13 @@ class Router:
                     self.totals.recomputed_handoffs += 1
                 self._attempts.received(state, now_ms)
 
-    def _transfer_done(self, worker: WorkerState, event: TransferDone, now_ms: float) -> None:
-        if event.error is not None:
+    def _count_failure(self, worker: WorkerState, transfer_error: str | None) -> None:
+        if transfer_error is not None:
             self.totals.failed_transfers += 1
-            self.notes.append(f"a transfer failed at worker {worker.id}: {event.error}")
+            self.notes.append(f"a transfer failed at worker {worker.id}: {transfer_error}")
+
+    def _transfer_done(self, worker: WorkerState, event: TransferDone, now_ms: float) -> None:
+        self._count_failure(worker, event.error)
         landed = self._transfers.transfer_done(event, now_ms)
         if landed is None:
             return
@@ -319,6 +330,8 @@ class Router:
         for worker_id, reason in self._membership.check_health().items():
             self.lose(worker_id, reason, now_ms)
 
+        if self._requests:
+            self._transfers.age_price(TICK_S)
         self._update_costs()
         if self._smallest_pool is not None:
             workers = self.workers.values()

@@ -94,6 +94,9 @@ def is_first_gap_at_risk(route: Route, costs: RouteCosts) -> bool:
     """
     if not route.hands_off:
         return False
+    source = route.prefill_worker
+    if source.endpoint.takes_turns and source.prefill_ms.total:  # the last blocks wait for its next step to end
+        return True
     worker = route.decode_worker
     if worker.prefill_ms or worker.stats.num_waiting or worker.stats.in_long_step:
         return True

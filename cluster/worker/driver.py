@@ -13,11 +13,10 @@ from collections import deque
 from ...engine.cores import Cores
 from ...engine.step import Runner
 from ...transfer.fetch.link import Links
-from ...transfer.fetch.messages import StartTransfer
 from ...transfer.fetch.tier import TierResult, Tiers
 from ...transfer.io.connection import Address, Connection, dial
 from ...transfer.io.waiting import Deadline, LinkError
-from ..messages import AdaptersHeld, Command, HoldAdapters, RemovePeer, decode_commands
+from ..messages import AdaptersHeld, Command, HoldAdapters, LinkCommand, RemovePeer, decode_commands
 from .adapters import AdapterChanges, AdapterHolder
 from .worker import Worker
 
@@ -37,7 +36,7 @@ class WorkerDriver:
         self._cores = cores
         self._changed = threading.Condition()  # the one lock
         self._router: Connection | None = None  # while connected
-        self._link_commands: list[StartTransfer | RemovePeer] = []  # not yet passed on to the links
+        self._link_commands: list[LinkCommand] = []  # not yet passed on to the links
         self._adapter_changes = AdapterChanges(adapters, self._changed)
         self._adapters_held: AdaptersHeld | None = None  # for the next report, which the next ping brings at the latest
         self._stopped = False
@@ -78,8 +77,10 @@ class WorkerDriver:
             if self._adapter_changes.due is not None and not launch_times_s:
                 self._change_adapters(self._adapter_changes.due)
             with self._changed:
-                self._issue_link_commands()
-                needs_gap = self._adapter_changes.due is not None  # so the steps in flight are collected first
+                if not launch_times_s:
+                    self._issue_link_commands()
+                # Either has to wait until the steps in flight are collected.
+                needs_gap = self._adapter_changes.due is not None or bool(self._link_commands)
                 plan = None if needs_gap else self._worker.plan(self._cores.part())
                 self._cores.hold(self._worker.gap_to_keep_ms)
                 self._flush()
@@ -125,7 +126,7 @@ class WorkerDriver:
                     self._adapter_changes.add(command)
                     continue
                 self._worker.handle(command)
-                if isinstance(command, StartTransfer | RemovePeer):
+                if isinstance(command, LinkCommand):
                     self._link_commands.append(command)
             # With several ranks only the stepping thread issues, so that all ranks order transfers and steps alike.
             if not self._links.endpoint.followers:
@@ -147,10 +148,10 @@ class WorkerDriver:
 
     def _issue_link_commands(self) -> None:
         for command in self._link_commands:
-            if isinstance(command, StartTransfer):
-                self._links.start(command.transfer, self._transfer_ended)
-            else:
+            if isinstance(command, RemovePeer):
                 self._links.remove_peer(command.peer)
+            else:
+                self._links.start(command.transfer, self._transfer_ended)
         self._link_commands.clear()
 
     def _flush(self) -> None:

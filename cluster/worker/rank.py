@@ -70,7 +70,8 @@ class LeaderRank:
         """Work until `stop`, or until a follower is lost. The followers must be following, as this runs steps."""
         with self._claims, closing(self._leader):
             fit = CostFit(probe(self._runner, self._max_positions, self._cores), self.info.chosen_share)
-            worker = Worker(worker_id, self._runner.info, key_root, fit, self._leader.contents)
+            takes_turns = self._leader.endpoint.takes_turns
+            worker = Worker(worker_id, self._runner.info, key_root, fit, self._leader.contents, takes_turns=takes_turns)
             self._driver = WorkerDriver(
                 worker, self._runner, links=self._leader, tiers=self._leader, adapters=self._leader, cores=self._cores
             )
@@ -118,7 +119,8 @@ def load_rank(
         settle_gpu_memory(checkpoint, runner, config, placement)
     stores = open_stores(config, runner.pool, runner.info.fingerprint, disk_number, location.rank, memory.copier)
     tiers = RankTiers(stores)
-    links = RankLinks(memory, runner.pool, location.node, location.host, config.timeouts.transfer_s)
+    takes_turns = memory.device == "cuda" and group is not None
+    links = RankLinks(memory, runner.pool, location.node, location.host, config.timeouts.transfer_s, takes_turns)
     read = partial(read_adapter, table=checkpoint.spec.tensors, rank=location.rank, num_ranks=config.tensor_parallel)
     adapters = RankAdapters(read, runner.set_adapters)
 

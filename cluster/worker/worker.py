@@ -25,11 +25,12 @@ from ...prefill.scheduler import PrefillScheduler
 from ...prefill.stages import Stages
 from ...transfer.fetch.fetcher import Fetcher
 from ...transfer.fetch.link import Endpoint
-from ...transfer.fetch.messages import FinishFetch, Pin, StartTransfer
+from ...transfer.fetch.messages import Connect, FetchEvent, FinishFetch, Pin, StartTransfer
 from ...transfer.fetch.receiver import Fetched, Receiver
 from ...transfer.fetch.tier import Tier, TierOp, TierResult
 from ...transfer.fetch.tier_index import TierIndex
 from .. import messages
+from .turns import Turns
 
 _NEXT_STATUSES = {
     Status.WAITING: (Status.FETCHING, Status.PREFILL, Status.FINISHED),
@@ -55,6 +56,7 @@ class Worker:
         fit: CostFit,
         tier_contents: Mapping[Tier, list[BlockKey]] | None = None,
         draft_policy: DraftPolicy | None = None,
+        takes_turns: bool = False,
     ) -> None:
         self.id = id
         self._info = info
@@ -74,6 +76,7 @@ class Worker:
         self._prefill = PrefillScheduler(self._queues, self._set_status, self._blocks, prefixes, self._receiver)
         self._decode = DecodeScheduler(self._queues, self._set_status, self._blocks, self._receiver)
         self._draft_policy = draft_policy or DraftPolicy(info)
+        self._turns = Turns(self._fetcher, self._queues) if takes_turns else None
 
         self._launched: deque[_LaunchedStep] = deque()
         self._retired: list[SequenceId] = []  # since the last plan
@@ -89,6 +92,8 @@ class Worker:
         if len(self._launched) == self._info.depth:
             return None
         if self._launched and not self._decode.can_plan_ahead():
+            return None
+        if self._turns and not self._turns.may_step:
             return None
 
         budget = self._new_budget(core_part)
@@ -253,7 +258,7 @@ class Worker:
     # The router's commands.
 
     def handle(self, command: messages.Command) -> None:
-        """Obey the router. The caller also passes `StartTransfer` and `RemovePeer` on to the links."""
+        """Obey the router. The caller also passes `StartTransfer`, `Connect` and `RemovePeer` on to the links."""
         match command:
             case messages.Prefill() | messages.Receive():
                 self._add_sequence(command)
@@ -265,7 +270,7 @@ class Worker:
                 self._stages.stop(command.sequence_id)
             case messages.Release():
                 self._release(command.sequence_id)
-            case Pin() | StartTransfer() | FinishFetch():
+            case Pin() | StartTransfer() | FinishFetch() | Connect():
                 self._fetcher.handle(command)
             case messages.RemovePeer():
                 self._fetcher.remove_peer(command.peer)
@@ -313,6 +318,8 @@ class Worker:
         for sequence in list(self._queues):
             self._set_status(sequence, Status.FINISHED)
         self._fetcher.router_lost()
+        if self._turns:
+            self._turns.router_lost()
 
     # The links and the tiers.
 
@@ -349,6 +356,8 @@ class Worker:
 
     def report(self) -> messages.Report | None:
         """What the router has not heard yet, if anything."""
+        if self._turns:
+            self._events += self._turns.take_events(is_stepping=bool(self._launched))
         stats = messages.WorkerStats(
             num_running=self._blocks.num_admitted,
             num_waiting=len(self._queues.waiting),
@@ -376,8 +385,11 @@ class Worker:
             tier_block_ms=self._tiers.block_ms,
         )
 
-    def _tell_router(self, event: messages.Event) -> None:
-        self._events.append(event)
+    def _tell_router(self, event: FetchEvent) -> None:
+        if self._turns:
+            self._turns.hold(event)
+        else:
+            self._events.append(event)
 
     def _stage_failed(self, sequence_id: SequenceId) -> None:
         self._events.append(messages.StageFailed(sequence_id))

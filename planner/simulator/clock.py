@@ -24,6 +24,12 @@ class Clock:
         self.now_ms, _, action, arguments = heapq.heappop(self._events)
         action(*arguments)
 
+    def run_prelude(self) -> None:
+        """Run until nothing is left to happen, and count the time from then."""
+        while self._events:
+            self.run_next()
+        self.now_ms = 0.0
+
     def record_steps(self, ends_ms: list[float]) -> range:
         """Note when some steps ended, and return their numbers."""
         first = len(self.step_ends_ms)

@@ -20,8 +20,9 @@ from ...engine.scheduling.budget import Budget
 from ...engine.scheduling.cost import CostFit
 from ...engine.scheduling.sequence import Sequence
 from ...engine.step import RowResult, RunnerInfo, StepPlan, WorkerId
-from ...transfer.fetch.messages import StartTransfer
+from ...transfer.fetch.messages import Connect, StartTransfer
 from .clock import Clock
+from .link import Link
 from .machine import Machine, plan_of
 
 _PROBE_SHAPES = ((1, 0, 1), (1, 0, 64), (8, 0, 1), (1, 1024, 16), (1, 1024, 1))  # as a real worker's at start-up
@@ -76,13 +77,15 @@ class Host:
         timings = [(plan, machine.timed_ms(machine.time_ms(plan), machine.crowding)) for plan in probes]
         fit = CostFit(timings, info.chosen_share)
         self._repeats = _RepeatPolicy(info, horizon_ms)
-        self.worker = Worker(worker_id, info, info.fingerprint, fit, draft_policy=self._repeats)
+        self.worker = Worker(
+            worker_id, info, info.fingerprint, fit, draft_policy=self._repeats, takes_turns=machine.takes_turns
+        )
         self.usage = WorkerUsage()
         self._machine = machine
         self._clock = clock
         self._hosts = hosts
         self._send_report = send_report
-        self._link_free_ms = 0.0
+        self._link = Link(machine, clock, is_stepping=lambda: self._running is not None, on_end=self._transfer_ended)
         self._running: StepPlan | None = None
         self._step_ms = 0.0  # of the running plan's first repeat, by the worker's own clock
         self._times_ms: list[float] = []  # when the running plan began, then when each of its repeats ends
@@ -90,20 +93,11 @@ class Host:
     def handle(self, commands: list[Command]) -> None:
         for command in commands:
             self.worker.handle(command)
-            if isinstance(command, StartTransfer) and command.transfer.target_blocks is not None:
-                self._transfer(command)
+            if isinstance(command, StartTransfer | Connect):
+                self._link.start(command.transfer, self._hosts[command.peer_id]._link)
         if not all(isinstance(command, Ping) for command in commands):
             self._stop_repeating()
         self._work()
-
-    def _transfer(self, command: StartTransfer) -> None:
-        """A worker's link carries one transfer at a time."""
-        ends = (self, self._hosts[command.peer_id])
-        began_ms = max(self._clock.now_ms, *(end._link_free_ms for end in ends))
-        ended_ms = began_ms + len(command.transfer.source_blocks) * self._machine.block_ms
-        for end in ends:
-            end._link_free_ms = ended_ms
-            self._clock.at(ended_ms, end._transfer_ended, command.transfer.number)
 
     def _transfer_ended(self, number: int) -> None:
         self.worker.transfer_ended(number, None)
@@ -166,4 +160,5 @@ class Host:
                 self.usage.prefill_tokens += len(row.token_ids)
 
         self.worker.absorb([sampled[0] if row.sample else RowResult() for row in plan.rows], self._step_ms)
+        self._link.advance()
         self._work()

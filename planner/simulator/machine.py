@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ...engine.scheduling.cost import CostFit, StepCost
-from ...engine.step import Row, RunnerInfo, SequenceId, StepPlan
+from ...engine.step import Row, RunnerInfo, SequenceId, StepPlan, WorkerId
+from ...transfer.fetch.link import Endpoint
 
 _NUM_REFITS = 12
 
@@ -29,6 +30,13 @@ class Machine:
     overlap: float = 1.0  # see `step_ms`
     entry_ms: float = 2.0  # what HTTP adds to a first token
     shares_reads: bool = False  # a prefix that a step's rows have in common is read once
+    connect_ms: float = 0.0  # to open a channel. Only NCCL takes any to speak of
+    takes_turns: bool = False  # it runs no step during a transfer
+
+    def endpoint(self, worker_id: WorkerId) -> Endpoint:
+        """As much of a worker's as the router decides by."""
+        gpu = str(worker_id) if self.connect_ms else None
+        return Endpoint(str(worker_id), "", gpu, mapping=b"", rendezvous=("", 0), takes_turns=self.takes_turns)
 
     def time_ms(self, plan: StepPlan) -> float:
         """How long a step takes with the other workers idle."""

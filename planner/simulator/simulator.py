@@ -14,7 +14,6 @@ from ...engine.config import Config
 from ...engine.errors import KvbatonError
 from ...engine.request import Request
 from ...engine.step import WorkerId
-from ...transfer.fetch.link import Endpoint
 from ..bench.timings import RequestTiming
 from ..workloads.workload import Workload
 from .clock import Clock
@@ -78,8 +77,10 @@ class _Simulation:
 
     def run(self) -> Run:
         for host in self._hosts:
-            endpoint = Endpoint(name=str(host.worker.id), node="", gpu=None, mapping=b"", rendezvous=("", 0))
-            self._router.join(host.worker.hello(pid=0, endpoint=endpoint))
+            self._router.join(host.worker.hello(pid=0, endpoint=self._machine.endpoint(host.worker.id)))
+        if self._router.is_connecting:  # a new cluster takes no request until that is over
+            self._flush()
+            self._clock.run_prelude()
         self._tick()
         self._clock.at(0.0, self._arrive)
         while len(self._timings) < len(self._workload.arrivals):

@@ -29,6 +29,7 @@ _LINK_SHARE = 0.7
 _LAYER_MS = 0.02  # a layer's small kernels
 _RECURRENCE_MS = 0.001  # for a token in one DeltaNet, which takes its tokens one after another
 _ALL_REDUCE_MS = 0.015
+_CONNECT_MS = 1000.0  # for a pair's communicator
 _LOGIT_BYTES = 32  # held and passed over, for each logit that is sampled
 
 
@@ -155,4 +156,6 @@ def estimate(spec: ModelSpec, config: Config, gpu: Gpu) -> Machine:
         chosen_share=spec.chosen_share,
     )
     block_ms = layout.block_bytes / link_bytes_s(gpu) * 1000
-    return Machine(info, step_cost(layout, gpu), block_ms, spec.max_positions)
+    cost = step_cost(layout, gpu)
+    takes_turns = config.tensor_parallel > 1
+    return Machine(info, cost, block_ms, spec.max_positions, connect_ms=_CONNECT_MS, takes_turns=takes_turns)

@@ -205,8 +205,7 @@ class FakeLinks:
 
     def start(self, transfer):
         self.open[transfer.number] = transfer
-        self.peers.add(transfer.peer.name)
-        if link_between(self.host.endpoint, transfer.peer) is LinkKind.GLOO:
+        if link_between(self.host.endpoint, transfer.peer) in (LinkKind.GLOO, LinkKind.NCCL):
             self.line.append(transfer)
             if len(self.line) == 1:
                 self._issue()
@@ -223,8 +222,11 @@ class FakeLinks:
         self.host.after(0 if transfer.channel in self._broken else self.DEADLINE_MS, self._end, transfer, "deadline")
         peer = self._peer(transfer)
         if peer.links.line and peer.links.line[0].number == transfer.number and not self.host.world.loses_transfer():
-            ends = sorted([(self, transfer), (peer.links, peer.links.line[0])], key=lambda e: not e[1].target_blocks)
-            self.host.after(self.host.world.delay_ms(), self._meet, *ends[0], *ends[1])
+            ends = sorted(
+                [(self, transfer), (peer.links, peer.links.line[0])], key=lambda e: e[1].target_blocks is None
+            )
+            connect_ms = self.host.world.connect_ms if transfer.channel == transfer.number else 0
+            self.host.after(connect_ms + self.host.world.delay_ms(), self._meet, *ends[0], *ends[1])
 
     @staticmethod
     def _meet(receiver, incoming, sender, outgoing):

@@ -21,6 +21,7 @@ FIRST_SEED_WITH_NEIGHBOURS = 400
 FIRST_SEED_WITH_GROUPS = 1000
 FIRST_SEED_WITH_STATES = 2000
 FIRST_SEED_WITH_ADAPTERS = 3000
+FIRST_SEED_WITH_GPUS = 4000
 
 
 def run(seed):
@@ -47,6 +48,10 @@ def run(seed):
     elif FIRST_SEED_WITH_GROUPS <= seed < FIRST_SEED_WITH_STATES and "window" not in info and rng.random() < 0.8:
         info |= {"num_groups": rng.choice([2, 2, 3, 5]), "group_window": rng.choice([2, 3, 8, 13])}
         info["num_blocks"] = max(info["num_blocks"], rng.choice([3, 6, 12]) * info["num_groups"])
+    on_gpus = {}
+    if seed >= FIRST_SEED_WITH_GPUS:
+        on_gpus = {"connect_ms": rng.choice([1, 100, 600]), "tensor_parallel": rng.choice([1, 2, 2])}
+        info["num_shared_cores"] = 0
     world = World(
         seed,
         num_nodes=rng.choice([1, 2, 99]),
@@ -57,6 +62,7 @@ def run(seed):
         workers=rng.choice([2, 3, 4, 4] if is_quiet else [1, 2, 2, 3, 3, 4]),
         ratio=rng.choice(RATIOS),
         local_prefill=rng.choice(["auto", "auto", "never"] if is_quiet else ["auto", "never", "never"]),
+        **on_gpus,
     )
     capacity = min(world.info.max_length or 80, 120)
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(capacity)] for _ in range(3)]

@@ -115,7 +115,7 @@ def test_workers_on_one_gpu_are_not_stages_of_one_prompt():
 
 def test_a_slow_link_prices_a_pipeline_out():
     world = world_of()
-    world.router._transfers._recent_ms = 20.0
+    world.router._transfers._price.ms = 20.0
     world.run_for(600)
     assert answered(world).trace.pipeline_workers == ()
 

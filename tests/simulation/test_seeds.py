@@ -4,6 +4,7 @@ import pytest
 
 from kvbaton.cluster.router.attempts import Attempts
 from kvbaton.cluster.worker import worker
+from kvbaton.cluster.worker.turns import Turns
 from kvbaton.engine.kv import window
 from kvbaton.engine.kv.keys import KeyChain
 from kvbaton.engine.scheduling import block_manager
@@ -13,6 +14,7 @@ from kvbaton.transfer.fetch.fetcher import Fetcher
 
 from .scenario import (
     FIRST_SEED_WITH_ADAPTERS,
+    FIRST_SEED_WITH_GPUS,
     FIRST_SEED_WITH_GROUPS,
     FIRST_SEED_WITH_NEIGHBOURS,
     FIRST_SEED_WITH_PRIORITIES,
@@ -29,6 +31,7 @@ from .scenario import (
         *range(FIRST_SEED_WITH_GROUPS, FIRST_SEED_WITH_GROUPS + 80),
         *range(FIRST_SEED_WITH_STATES, FIRST_SEED_WITH_STATES + 80),
         *range(FIRST_SEED_WITH_ADAPTERS, FIRST_SEED_WITH_ADAPTERS + 50),
+        *range(FIRST_SEED_WITH_GPUS, FIRST_SEED_WITH_GPUS + 60),
     ],
 )
 def test_seed(seed):
@@ -122,6 +125,12 @@ def test_keys_that_leave_out_the_adapter_are_caught(monkeypatch):
     monkeypatch.setattr(worker, "key_chain", lambda root, request, size: KeyChain(root, request.cache_salt, size))
     seeds = range(FIRST_SEED_WITH_ADAPTERS, FIRST_SEED_WITH_ADAPTERS + 50)
     assert any("wrong tokens" in failure_of(seed) for seed in seeds)
+
+
+def test_a_step_during_a_transfer_is_caught(monkeypatch):
+    monkeypatch.setattr(Turns, "may_step", True)
+    seeds = range(FIRST_SEED_WITH_GPUS, FIRST_SEED_WITH_GPUS + 60)
+    assert any("a step ran during a transfer" in failure_of(seed) for seed in seeds)
 
 
 def test_the_seeds_take_every_way_between_statuses(monkeypatch):

@@ -19,7 +19,7 @@ from kvbaton.engine.model.adapters.adapter import Adapter
 from kvbaton.engine.request import Finish, Request
 from kvbaton.engine.step import RunnerInfo
 from kvbaton.transfer.fetch.link import Endpoint
-from kvbaton.transfer.fetch.messages import StartTransfer
+from kvbaton.transfer.fetch.messages import Connect, StartTransfer
 from kvbaton.transfer.io.framing import frame
 
 from .fakes import FakeLinks, FakeModel, FakeTiers, cost_fit, reference, step_ms
@@ -63,10 +63,12 @@ class Host:
 
     def __init__(self, world, worker_id):
         self.world, self.id = world, worker_id
-        self.endpoint = Endpoint(str(worker_id), f"node {worker_id % world.num_nodes}", None, b"", ("", 0))
+        node, gpu = f"node {worker_id % world.num_nodes}", f"GPU {worker_id}" if world.on_gpus else None
+        self.endpoint = Endpoint(str(worker_id), node, gpu, b"", ("", 0), takes_turns=world.takes_turns)
         self.disk = world.spare_disks.pop() if world.spare_disks else OrderedDict()
         self.tiers = FakeTiers(self, world.tier_sizes, self.disk)
-        self.worker = Worker(worker_id, world.info, b"root", copy.deepcopy(FIT), self.tiers.contents)
+        fit = copy.deepcopy(FIT)
+        self.worker = Worker(worker_id, world.info, b"root", fit, self.tiers.contents, takes_turns=world.takes_turns)
         self.model = FakeModel(world.info)
         self.links = FakeLinks(self)
         self.alive, self.frozen, self.stuck = True, False, False
@@ -74,6 +76,7 @@ class Host:
         self.adapters = ()
         self._adapter_changes = deque()
         self._launched = deque()
+        self._unissued = []  # transfers
         self._missed = []
 
     @property
@@ -124,14 +127,20 @@ class Host:
                 self.after(5 * self.world.delay_ms(), self._change_adapters)
                 continue
             self.worker.handle(command)
-            if isinstance(command, StartTransfer):
-                self.links.start(command.transfer)
+            if isinstance(command, StartTransfer | Connect):
+                self.links.peers.add(command.transfer.peer.name)
+                self._unissued.append(command.transfer)
+                self._issue()
             elif isinstance(command, messages.RemovePeer):
                 self.links.peers.discard(command.peer.name)
         was_stepping = bool(self._launched)
         self._work()
         if all(isinstance(command, messages.Ping) for command in commands):
             assert was_stepping or not self._launched, "the worker had work, but slept until a ping"
+
+    def _issue(self):
+        while self._unissued and not (self.world.takes_turns and self._launched):
+            self.links.start(self._unissued.pop(0))
 
     def _change_adapters(self):
         command = self._adapter_changes.popleft()
@@ -155,7 +164,9 @@ class Host:
         self._work()
 
     def _work(self):
+        self._issue()
         while plan := self.worker.plan(self._core_part()):
+            assert not (self.world.takes_turns and self.links.open), "a step ran during a transfer"
             assert all(row.adapter in (None, *self.adapters) for row in plan.rows), "the worker lacks an adapter"
             self._launched.append(plan)
             if len(self._launched) == 1:
@@ -182,8 +193,12 @@ class Host:
 
 
 class World:
-    def __init__(self, seed=0, *, num_nodes=1, max_delay_ms=1.0, loss_rate=0.0, info=None, tiers=None, **settings):
-        """`tiers` gives each one's size in blocks."""
+    def __init__(
+        self, seed=0, *, num_nodes=1, max_delay_ms=1.0, loss_rate=0.0, info=None, tiers=None, connect_ms=0, **settings
+    ):
+        """`tiers` gives each one's size in blocks. With `connect_ms`, each worker has GPUs of its own."""
+        self.connect_ms, self.on_gpus = connect_ms, connect_ms > 0
+        self.takes_turns = self.on_gpus and settings.get("tensor_parallel", 1) > 1
         self.tier_sizes, self.spare_disks, self.load_ms = tiers or {}, [], 0.1
         self.rng = random.Random(seed)
         self.num_nodes, self.max_delay_ms, self.loss_rate = num_nodes, max_delay_ms, loss_rate

@@ -12,10 +12,21 @@ from itertools import count
 from typing import NamedTuple
 
 from ...engine.step import SequenceId, WorkerId
-from .link import Endpoint, Transfer
-from .messages import CopyId, FinishFetch, Message, Pin, Pinned, RequestFetch, StartTransfer, TransferDone
-
-_DECAY = 0.95  # of the running sums from which a block's time is taken
+from .channels import Channel, Channels, Pair
+from .link import Endpoint, LinkKind, Transfer, link_between
+from .messages import (
+    Connect,
+    Connected,
+    CopyId,
+    FinishFetch,
+    Message,
+    Pin,
+    Pinned,
+    RequestFetch,
+    StartTransfer,
+    TransferDone,
+)
+from .price import BlockPrice
 
 Send = Callable[[WorkerId, Message], None]
 
@@ -29,8 +40,8 @@ class Landed(NamedTuple):
 class _OpenFetch:
     request: RequestFetch
     num_pinned: int = 0
-    channel: int | None = None
-    began_ms: float = 0.0
+    channel: Channel | None = None
+    began_ms: float | None = None  # only if its time will say what a block costs
     num_ends_done: int = 0
 
     @property
@@ -42,8 +53,14 @@ class _OpenFetch:
         return self.request.source
 
     @property
-    def pair(self) -> frozenset[WorkerId]:
+    def pair(self) -> Pair:
         return frozenset((self.source, self.receiver))
+
+
+@dataclass
+class _Connecting:
+    channel: Channel
+    num_ends_done: int = 0
 
 
 class TransferCoordinator:
@@ -52,28 +69,74 @@ class TransferCoordinator:
         self._numbers = count(first_number)
         self._endpoints: dict[WorkerId, Endpoint] = {}
         self._fetches: dict[CopyId, _OpenFetch] = {}
-        self._channels: dict[frozenset[WorkerId], int] = {}
-        self._recent_ms = 0.001
-        self._recent_blocks = 1.0
+        self._connecting: dict[int, _Connecting] = {}  # by the transfer's number
+        self._channels = Channels()
+        self._price = BlockPrice()
 
     @property
     def block_ms(self) -> float:
         """What moving one block has cost lately."""
-        return self._recent_ms / self._recent_blocks
+        return self._price.ms
+
+    @property
+    def is_connecting(self) -> bool:
+        return bool(self._connecting)
 
     @property
     def idle(self) -> bool:
-        return not self._fetches
+        return not (self._fetches or self._connecting)
+
+    def age_price(self, elapsed_s: float) -> None:
+        """Call as time passes in which there are requests to route."""
+        self._price.age(elapsed_s)
+
+    # Workers and their channels.
 
     def add_worker(self, worker_id: WorkerId, endpoint: Endpoint) -> None:
+        links = {peer_id: link_between(endpoint, peer) for peer_id, peer in self._endpoints.items()}
+        self._channels.add_worker(worker_id, [peer_id for peer_id, link in links.items() if link is LinkKind.NCCL])
         self._endpoints[worker_id] = endpoint
+        self._connect_due_pairs()
 
     def remove_worker(self, worker_id: WorkerId) -> None:
         del self._endpoints[worker_id]
         for fetch in list(self._fetches.values()):
             if worker_id in fetch.pair:
                 self._finish(fetch, num_landed=0)
-        self._channels = {pair: channel for pair, channel in self._channels.items() if worker_id not in pair}
+        for number, connecting in list(self._connecting.items()):
+            if worker_id in connecting.channel.pair:
+                del self._connecting[number]
+        self._channels.remove_worker(worker_id)
+        self._connect_due_pairs()
+
+    def connected(self, connected: Connected) -> None:
+        """Hear from one end. A pair that fails to connect tries again only when it has blocks to move."""
+        connecting = self._connecting.get(connected.number)
+        if connecting is None:
+            return
+        connecting.num_ends_done += 1
+        if connected.error is not None or connecting.num_ends_done == 2:
+            del self._connecting[connected.number]
+            self._transfer_over(connecting.channel, connected.error)
+
+    def _connect_due_pairs(self) -> None:
+        for pair in self._channels.due():
+            number = next(self._numbers)
+            self._connecting[number] = _Connecting(self._channels.use(pair, number))
+            first, second = sorted(pair)
+            self._send(first, Connect(second, Transfer(number, number, self._endpoints[second], (), None)))
+            self._send(second, Connect(first, Transfer(number, number, self._endpoints[first], (), ())))
+
+    def _transfer_over(self, channel: Channel, error: str | None) -> None:
+        was_opening = self._channels.is_opening_at(channel.pair)
+        if error is None:
+            self._channels.succeeded(channel)
+        else:
+            self._channels.failed(channel)
+        if was_opening:
+            self._connect_due_pairs()
+
+    # Fetches.
 
     def requested(self, request: RequestFetch) -> None:
         """Begin a fetch, or refuse it if its source is gone."""
@@ -93,11 +156,12 @@ class TransferCoordinator:
 
         number = next(self._numbers)
         fetch.num_pinned = len(pinned.blocks)
-        fetch.began_ms = now_ms
-        fetch.channel = self._channels.setdefault(fetch.pair, number)
+        fetch.channel = self._channels.use(fetch.pair, number)
+        if not self._channels.is_opening_at(fetch.pair):
+            fetch.began_ms = now_ms
         targets = fetch.request.blocks[: fetch.num_pinned]
-        outgoing = Transfer(number, fetch.channel, self._endpoints[fetch.receiver], pinned.blocks, None)
-        incoming = Transfer(number, fetch.channel, self._endpoints[fetch.source], pinned.blocks, targets)
+        outgoing = Transfer(number, fetch.channel.number, self._endpoints[fetch.receiver], pinned.blocks, None)
+        incoming = Transfer(number, fetch.channel.number, self._endpoints[fetch.source], pinned.blocks, targets)
         self._send(fetch.source, StartTransfer(pinned.fetch_id, fetch.receiver, outgoing))
         self._send(fetch.receiver, StartTransfer(pinned.fetch_id, fetch.source, incoming))
 
@@ -106,17 +170,17 @@ class TransferCoordinator:
         fetch = self._fetches.get(done.fetch_id)
         if fetch is None:
             return None
-        if done.error is not None:
-            if self._channels.get(fetch.pair) == fetch.channel:
-                del self._channels[fetch.pair]  # its sends and receives may no longer match
-            self._finish(fetch, num_landed=0)
+        fetch.num_ends_done += 1
+        if done.error is None and fetch.num_ends_done < 2:
             return None
 
-        fetch.num_ends_done += 1
-        if fetch.num_ends_done < 2:
+        assert fetch.channel is not None
+        self._transfer_over(fetch.channel, done.error)
+        if done.error is not None:
+            self._finish(fetch, num_landed=0)
             return None
-        self._recent_ms = self._recent_ms * _DECAY + now_ms - fetch.began_ms
-        self._recent_blocks = self._recent_blocks * _DECAY + fetch.num_pinned
+        if fetch.began_ms is not None:
+            self._price.observe(now_ms - fetch.began_ms, fetch.num_pinned)
         self._finish(fetch, fetch.num_pinned)
         return Landed(fetch.request.sequence_id, fetch.num_pinned)
 

@@ -15,6 +15,8 @@ from ...engine.step import BlockId, SequenceId, WorkerId
 from .copies import CopyTable, OnCopied
 from .link import Endpoint
 from .messages import (
+    Connect,
+    Connected,
     CopyId,
     FetchCommand,
     FetchEvent,
@@ -59,7 +61,7 @@ class Fetcher:
         self._serials = count()
         self._copies = CopyTable(pool)
         self._awaiting_router: list[CopyId] = []  # for their `FinishFetch`
-        self._transfers: dict[int, CopyId] = {}  # under way, by number
+        self._transfers: dict[int, CopyId | None] = {}  # under way, by number; None only connects
         self._pending_saves: dict[Tier, _PendingSave] = {}
         self._untaken_ops: list[TierOp] = []
         self._open_ops: dict[int, SaveBlocks | LoadBlocks] = {}  # by number, which is the copy's serial
@@ -67,6 +69,10 @@ class Fetcher:
     @property
     def transferring(self) -> bool:
         return bool(self._transfers)
+
+    @property
+    def awaits_router(self) -> bool:
+        return bool(self._awaiting_router)
 
     def holds(self) -> Iterator[BlockId]:
         return self._copies.holds()
@@ -94,6 +100,9 @@ class Fetcher:
                 self.peers[command.peer_id] = command.transfer.peer
                 self._transfers[command.transfer.number] = command.fetch_id
                 self._copies.transfer_started(command.fetch_id)
+            case Connect():
+                self.peers[command.peer_id] = command.transfer.peer
+                self._transfers[command.transfer.number] = None
             case FinishFetch():
                 self._awaiting_router.remove(command.fetch_id)
                 self._copies.finish(command.fetch_id, command.num_landed)
@@ -109,6 +118,9 @@ class Fetcher:
     def transfer_ended(self, number: int, error: str | None) -> None:
         fetch_id = self._transfers.pop(number)
         self.num_transfers += 1
+        if fetch_id is None:
+            self._tell_router(Connected(number, error))
+            return
         self._copies.transfer_ended(fetch_id)
         self._tell_router(TransferDone(fetch_id, error))
 

@@ -25,6 +25,7 @@ class Endpoint(Struct, frozen=True):
     mapping: bytes  # what a process on the same host (or GPU) needs in order to map the pool
     rendezvous: tuple[str, int]  # where a peer meets this rank to make a communicator
     followers: tuple["Endpoint", ...] = ()  # on rank 0's, under tensor parallelism: those of the other ranks
+    takes_turns: bool = False  # its steps use NCCL too, so none of them may run during a transfer
 
 
 def link_between(one: Endpoint, other: Endpoint) -> LinkKind:

@@ -9,6 +9,8 @@
        |<---- FinishFetch ------|----- FinishFetch ---->|     both let go; the receiver keeps what landed
 
 `FinishFetch` can come at any point, with nothing landed. That is how a fetch fails.
+
+`Connect` and `Connected` belong to no fetch: they open a pair's channel in advance, by a transfer of no blocks.
 """
 
 from typing import NamedTuple
@@ -65,5 +67,15 @@ class FinishFetch(Message, frozen=True):
     num_landed: int
 
 
-FetchEvent = RequestFetch | Pinned | TransferDone
-FetchCommand = Pin | StartTransfer | FinishFetch
+class Connect(Message, frozen=True):
+    peer_id: WorkerId
+    transfer: Transfer
+
+
+class Connected(Message, frozen=True):
+    number: int  # of the transfer
+    error: str | None
+
+
+FetchEvent = RequestFetch | Pinned | TransferDone | Connected
+FetchCommand = Pin | StartTransfer | FinishFetch | Connect

@@ -37,17 +37,20 @@ def _pair_parts(pool: Tensor, memory: PoolMemory, host: str) -> tuple[Copier, Co
 
 
 class RankLinks:
-    def __init__(self, memory: PoolMemory, pool: Tensor, node: str, host: str, timeout_s: float) -> None:
+    def __init__(
+        self, memory: PoolMemory, pool: Tensor, node: str, host: str, timeout_s: float, takes_turns: bool = False
+    ) -> None:
         """Make `pool`, a [num_blocks, block_bytes] view of `memory` from its start, reachable at the IP address `host`.
 
         On a GPU, call this on the stream that steps run on: a transfer writes only after the work queued there earlier.
+        With `takes_turns`, NCCL is called only between a transfer's start and its end, when the caller runs no step.
         """
         assert pool.dtype == torch.uint8 and pool.dim() == 2 and pool.is_contiguous()
         self._timeout_s = timeout_s
         self._listener = Listener(host, hold_s=2 * timeout_s)
         name = uuid.uuid4().hex
         mapping = memory.export(pool, self._listener)
-        self.endpoint = Endpoint(name, node, memory.gpu, mapping, (host, self._listener.port))
+        self.endpoint = Endpoint(name, node, memory.gpu, mapping, (host, self._listener.port), takes_turns=takes_turns)
 
         self._mapped = MappedLink(pool, memory, memory.copier())
         blocks_per_piece = defaults.blocks_per_piece(pool.shape[1], memory.device)
@@ -60,6 +63,7 @@ class RankLinks:
         # One for each peer's mapped pool, so that a frozen peer delays nobody else.
         self._mapped_executors: dict[str, SerialExecutor] = {}
         self._removed_peers: set[str] = set()
+        self._unreleased_peers: list[str] = []  # removed, and perhaps still with a communicator
         self._closed = False
 
     def start(self, transfer: Transfer, on_end: OnEnd) -> None:
@@ -82,11 +86,15 @@ class RankLinks:
                 error = f"{kind}: {str(cause) or type(cause).__name__}"
             on_end(transfer.number, error)
 
+        if executor is self._paired_executor:
+            self._release_communicators()
         executor.submit(run)
 
     def remove_peer(self, peer: Endpoint) -> None:
         self._removed_peers.add(peer.name)
-        self._paired_executor.submit(partial(self._paired.release, peer.name))
+        self._unreleased_peers.append(peer.name)
+        if not self.endpoint.takes_turns:
+            self._release_communicators()
         executor = self._mapped_executors.pop(peer.name, None)
         if executor is not None:
             executor.submit(partial(self._mapped.release, peer.name))
@@ -103,6 +111,10 @@ class RankLinks:
         deadline = Deadline.after(_CLOSE_S)
         for executor in (self._immediate_executor, self._paired_executor, *self._mapped_executors.values()):
             executor.stop(wait_s=deadline.remaining_s)
+
+    def _release_communicators(self) -> None:
+        while self._unreleased_peers:
+            self._paired_executor.submit(partial(self._paired.release, self._unreleased_peers.pop()))
 
     def _executor_for(self, transfer: Transfer, link: MappedLink | PairedLink) -> SerialExecutor:
         if self._why_unreachable(transfer.peer.name):

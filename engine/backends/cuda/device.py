@@ -89,7 +89,7 @@ def spare_bytes(largest_step: Callable[[], None], share: float) -> int:
 def limit_memory(share: float, links: LinkBytes) -> None:
     """Keep this process to `share` of the GPU, or to what it holds if that is more, with its links counted in.
 
-    Left alone, torch gives back what it has cached only when the GPU is full, which is too late for NCCL or a neighbour.
+    Left alone, torch gives back its cache only when the GPU is full, which is too late for NCCL or a neighbour.
     """
     free, total = cuda.mem_get_info()
     held = cuda.memory_reserved()

@@ -9,6 +9,8 @@ from kvbaton.engine.step import RunnerInfo
 from kvbaton.planner.bench.timings import summarize
 from kvbaton.planner.simulator.machine import Machine, fit, plan_of, step_ms
 from kvbaton.planner.simulator.simulator import simulate
+from kvbaton.planner.sizing.gpus import GPUS, estimate
+from kvbaton.planner.sizing.presets import PRESETS
 from kvbaton.planner.workloads.workload import Arrival, Workload, synthetic
 
 COST = StepCost(base_ms=10, row_ms=0.1, token_ms=0.2, key_ms=1e-4, pair_ms=1e-5)
@@ -43,6 +45,25 @@ def test_a_shared_prefix_is_computed_once_and_a_slow_link_shows():
     assert [usage.prefill_tokens for usage in run.usage] == [2048 + 32 * 64, 0]
     slow = simulate(config, replace(MACHINE, block_ms=50), workload)
     assert slow.timings[0].waits_ms[1] > run.timings[0].waits_ms[1] + 1000
+
+
+def worst_gap_ms(run):
+    return max(max(timing.waits_ms[1:]) for timing in run.timings)
+
+
+def test_the_time_that_gpus_take_to_connect_reaches_no_stream_and_no_route():
+    config, workload = config_of(workers=8, ratio="1:3"), synthetic("8192:128", 40).at_rate(8)
+    machine = estimate(PRESETS["llama-3-8b"], config, GPUS["h100"])
+    slow, instant = (simulate(config, replace(machine, connect_ms=ms), workload) for ms in (1000, 0))
+    assert worst_gap_ms(slow) <= config.slo.gap_ms
+    assert slow.totals.blocks_moved > 0.9 * instant.totals.blocks_moved > 0
+
+
+def test_a_decode_worker_that_takes_turns_does_not_wait_out_the_prefill_workers_steps():
+    config, workload = config_of(tensor_parallel=4, local_prefill="never"), synthetic("4096:64", 20).at_rate(2)
+    machine = estimate(PRESETS["llama-3-70b"], config, GPUS["h100"])
+    assert machine.takes_turns and machine.time_ms(plan_of(1, 0, machine.info.chunk_tokens)) > config.slo.gap_ms
+    assert worst_gap_ms(simulate(config, machine, workload)) <= config.slo.gap_ms
 
 
 def test_a_slow_decode_worker_that_helps_with_prompts_keeps_a_handoffs_first_gap():

@@ -68,6 +68,7 @@ class Nccl:
         self.installed = True
         self.settings = None  # the environment, as it was at the first call that reads it
         self.communicators, self.meetings = [], {}
+        self.log = collections.defaultdict(list)  # by GPU: each kernel's "launch" and "end"
         self.running = threading.Event()  # cleared, kernels make no progress
         self.running.set()
         self.stalls_at = None  # the stage of connecting that never ends: "meeting" or "first send"
@@ -185,7 +186,9 @@ class Communicator:
 
     def launch(self, stream, operations):
         stage, self._has_launched = "launch" if self._has_launched else "first send", True
-        return self._on_host(stage, lambda: stream.put(lambda: run_kernel(operations)))
+        log = self.nccl.log[stream.gpu]
+        log.append("launch")
+        return self._on_host(stage, lambda: stream.put(lambda: (run_kernel(operations), log.append("end"))))
 
     def _on_host(self, stage, finish):
         def work():

@@ -33,6 +33,7 @@ class Event(threading.Event):
 class Stream:
     def __init__(self, machine):
         self.cuda_stream = id(self)
+        self.gpu = machine.current_gpu
         self._machine = machine
         self._work = queue.SimpleQueue()
         self.put = self._work.put
@@ -85,7 +86,10 @@ def reduce_tensor(tensor):
 
 
 class Machine:
-    """Stands in for the `torch` module as io/cuda.py sees it. `gpu` is the device that new workers get."""
+    """Stands in for the `torch` module as io/cuda.py sees it.
+
+    `gpu` is the device that new workers get, unless their thread has its own in `thread.gpu`.
+    """
 
     uint8, device, inference_mode, frombuffer = torch.uint8, torch.device, torch.inference_mode, torch.frombuffer
 
@@ -98,9 +102,9 @@ class Machine:
         self.cuda = SimpleNamespace(
             current_device=lambda: 0,
             set_device=lambda device: setattr(self.thread, "has_device", True),
-            get_device_properties=lambda device: SimpleNamespace(uuid=f"GPU-{self.gpu}"),
-            current_stream=lambda device=None: getattr(self.thread, "stream", None) or self.steps[self.gpu],
-            synchronize=lambda: self.steps[self.gpu].synchronize(),
+            get_device_properties=lambda device: SimpleNamespace(uuid=f"GPU-{self.current_gpu}"),
+            current_stream=lambda device=None: getattr(self.thread, "stream", None) or self.steps[self.current_gpu],
+            synchronize=lambda: self.steps[self.current_gpu].synchronize(),
             Stream=lambda device: Stream(self),
             stream=self.stream,
             cudart=lambda: SimpleNamespace(cudaHostRegister=self.pin, cudaHostUnregister=self.pinned.pop),
@@ -112,6 +116,10 @@ class Machine:
         monkeypatch.setattr(libnccl, "CDLL", self.nccl.open)
         monkeypatch.setattr(libnccl, "load", cache(libnccl.load.__wrapped__))
         monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.startswith("NCCL_")})
+
+    @property
+    def current_gpu(self):
+        return getattr(self.thread, "gpu", self.gpu)
 
     def require(self, condition, rule):
         if not condition:

@@ -83,6 +83,18 @@ def test_a_peer_lost_while_connecting_leaves_no_thread_or_communicator(worker, m
 
 
 @over(["nccl stand-in"])
+def test_a_rank_that_takes_turns_aborts_a_lost_peers_communicator_within_its_next_transfer(worker, machine):
+    a, b, c = worker(takes_turns=True), worker(), worker()
+    move(0, a, b, [0], [0])
+    first_pair, idle = list(machine.nccl.communicators), threading.Event()
+    a.remove_peer(b.endpoint())
+    a.links._paired_executor.submit(idle.set)
+    assert idle.wait(10) and not any(communicator.aborted for communicator in first_pair)
+    move(1, a, c, [1], [1], channel=1)
+    assert sum(communicator.aborted for communicator in first_pair) == 1
+
+
+@over(["nccl stand-in"])
 def test_a_pair_is_kept_to_the_channels_that_are_budgeted(worker, machine):
     move(0, worker(), worker(), [0], [0])
     assert [communicator.max_ctas for communicator in machine.nccl.communicators] == [defaults.PAIR_CHANNELS] * 2

@@ -22,7 +22,7 @@ CONTEXT.set_forkserver_preload([__name__])  # so that torch is imported once
 
 
 class Worker:
-    def __init__(self, device, node, seed, timeout_s=20.0, num_blocks=16, block_bytes=BLOCK_BYTES):
+    def __init__(self, device, node, seed, timeout_s=20.0, num_blocks=16, block_bytes=BLOCK_BYTES, takes_turns=False):
         self.ends = queue.SimpleQueue()
         memory = PoolMemory(device)
         with torch.inference_mode():
@@ -30,7 +30,7 @@ class Worker:
             assert allocation.data_ptr() % 4096 == 0 and not allocation.any()
             self.pool = allocation[:-24].view(num_blocks, block_bytes)
         self.fill(seed)
-        self.links = RankLinks(memory, self.pool, node, "127.0.0.1", timeout_s)
+        self.links = RankLinks(memory, self.pool, node, "127.0.0.1", timeout_s, takes_turns)
 
     def fill(self, seed):
         with torch.inference_mode():
