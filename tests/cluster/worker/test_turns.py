@@ -35,15 +35,15 @@ def test_all_ranks_launch_collectives_and_transfers_in_one_order_and_never_toget
         checkpoint = open_checkpoint(str(model), None)[0]
         async with running(checkpoint, "aa", tensor_parallel=2, chunk_tokens=16) as (driver, _):
             assert [communicator.stage for communicator in machine.nccl.communicators] == [None] * 4  # all connected
-            streams = await driver.open([Request(tuple(tokens(tag, 70)), 20) for tag in range(4)])
-            for stream in streams:
-                assert len([update async for some in stream for update in some]) == 20
+            for tags in (range(3), range(3, 6)):
+                for stream in await driver.open([Request(tuple(tokens(tag, 70)), 20) for tag in tags]):
+                    assert len([update async for some in stream for update in some]) == 20
             return (await driver.status())["totals"]
 
     totals = asyncio.run(serve())
-    assert (totals["blocks_moved"], totals["failed_transfers"]) == (4 * 5, 0)
+    assert (totals["blocks_moved"], totals["failed_transfers"]) == (6 * 5, 0)
     assert len(logs) == 2
     for of_ranks in logs.values():
         leader, follower = ("".join(map(LETTERS.get, log)) for log in of_ranks)
         assert leader == follower
-        assert "(c" not in leader and len(re.findall(r"\)c+\(", leader)) > 1
+        assert "(c" not in leader and re.search(r"c\(.*\)c+\(", leader)
