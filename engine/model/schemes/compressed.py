@@ -30,8 +30,8 @@ def read(module: StoredModule) -> WholeMatrix:
     codes = _plain_codes(module) if module.has("weight") else _packed_codes(module)
     scales = as_grid(module, "weight_scale", module.take_scales("weight_scale"))
     num_groups = scales.shape[1]
-    zeros = _zeros(module, codes.format, num_groups)
     groups = input_groups(module, "weight_scale", num_groups, "weight_g_idx")
+    zeros = _zeros(module, codes.format, num_groups)
     return WholeMatrix(codes.format, codes.values, scales, zeros, groups, codes.paired)
 
 
