@@ -80,6 +80,9 @@ class Row(Struct, frozen=True):
     # A pipeline's row is alone in its plan, and neither samples nor scores.
     stage: StageChunk | None = None
     adapter: str | None = None  # as in `Request`. The runner must have it
+    # The sequence has kept its table since its last row. That has only grown, or lost blocks that left their window, so
+    # a runner that remembers it need read only the new entries.
+    continues: bool = False
 
 
 class StepPlan(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Self
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..step import Layers, Row
+from ..step import BlockId, Layers, Row
 
 Indices = NDArray[np.int32]
 
@@ -27,11 +28,17 @@ class Carried:
 class Batch:
     """Nothing here depends on sample requests, so the ranks of a worker build the same batch."""
 
+    rows: Sequence[Row]
+    block_size: int
+    num_groups: int  # of layers
     token_ids: Indices  # [tokens]
     positions: Indices  # [tokens]
     row_starts: Indices  # [rows + 1]: row r has the tokens from row_starts[r] up to row_starts[r + 1]
-    tables: Indices  # [groups of layers, rows, blocks]; what follows a row's last needed block is 0
-    outputs: Indices  # the tokens whose final states are wanted: as many of each row's last as `num_outputs` says
+    counts: Indices  # [rows]: how many those are
+    lengths: Indices  # [rows]: the context, new tokens included
+    widths: Indices  # [rows]: how many blocks of each group that takes
+    outputs: Indices  # the tokens whose final states are wanted: some of each row's last
+    output_counts: list[int]  # how many each row has among those
     states: Indices  # [rows, `RunnerInfo.num_state_blocks`]
     adapters: Indices | None = None  # [rows], if any has one: each row's, counted from 1, or 0 for none
     carried: Carried | None = None  # only for a backend that runs at a depth above 1
@@ -40,35 +47,64 @@ class Batch:
 
     @classmethod
     def of(cls, rows: Sequence[Row], block_size: int, num_groups: int = 1, num_state_blocks: int = 0) -> Self:
-        ends = [row.start + len(row.token_ids) for row in rows]
-        row_starts = [0, *accumulate(len(row.token_ids) for row in rows)]
-        tables = np.zeros((len(rows), -(-max(ends) // block_size) * num_groups), np.int32)
-        token_ids: list[int] = []
-        positions: list[int] = []
-        outputs: list[int] = []
-        for index, (row, end) in enumerate(zip(rows, ends, strict=True)):
-            num_blocks = -(-end // block_size) * num_groups
-            blocks = row.blocks[num_state_blocks : num_state_blocks + num_blocks]
-            assert row.token_ids and len(blocks) == num_blocks, "a row needs tokens, and blocks for all of them"
-            tables[index, :num_blocks] = blocks
-            token_ids += row.token_ids
-            positions += range(row.start, end)
-            outputs += range(len(token_ids) - num_outputs(row), len(token_ids))
-        by_group = np.ascontiguousarray(tables.reshape(len(rows), -1, num_groups).transpose(2, 0, 1))
-        states = np.array([row.blocks[:num_state_blocks] for row in rows], np.int32)
-        return cls(_array(token_ids), _array(positions), _array(row_starts), by_group, _array(outputs), states)
+        """It takes no longer for long contexts than for short ones."""
+        counts = [len(row.token_ids) for row in rows]
+        assert all(counts), "a row needs tokens"
+        lengths = _array([row.start + len(row.token_ids) for row in rows])
+        row_starts = _array([0, *accumulate(counts)])
+        output_counts = [len(row.token_ids) if row.score_ids or _passes_on_residuals(row) else 1 for row in rows]
+        states = np.empty((len(rows), num_state_blocks), np.int32)
+        if num_state_blocks:
+            states[:] = [row.blocks[:num_state_blocks] for row in rows]
+        return cls(
+            rows=rows,
+            block_size=block_size,
+            num_groups=num_groups,
+            token_ids=_array([token_id for row in rows for token_id in row.token_ids]),
+            positions=_runs_up_to(lengths, counts),
+            row_starts=row_starts,
+            counts=row_starts[1:] - row_starts[:-1],
+            lengths=lengths,
+            widths=(lengths + (block_size - 1)) // block_size,
+            outputs=_runs_up_to(row_starts[1:], output_counts),
+            output_counts=output_counts,
+            states=states,
+        )
+
+    def entries(self, row: int, first: int) -> tuple[BlockId, ...]:
+        """A row's table from index `first` up to its width, with each group's block in turn."""
+        num_state_blocks = self.states.shape[1]
+        end = num_state_blocks + self.widths.item(row) * self.num_groups
+        blocks = self.rows[row].blocks
+        assert len(blocks) >= end, "a row needs blocks for all of its tokens"
+        return blocks[num_state_blocks + first * self.num_groups : end]
+
+    @cached_property
+    def tables(self) -> Indices:
+        """[groups, rows, blocks], built whole. What follows a row's last needed block is 0."""
+        all_entries = [self.entries(row, 0) for row in range(len(self.rows))]
+        tables = np.zeros((len(self.rows), max(map(len, all_entries))), np.int32)
+        for row, entries in enumerate(all_entries):
+            tables[row, : len(entries)] = entries
+        return np.ascontiguousarray(tables.reshape(len(tables), -1, self.num_groups).transpose(2, 0, 1))
 
     @property
     def token_adapters(self) -> Indices:
         if self.adapters is None:
             return np.zeros_like(self.token_ids)
-        return np.repeat(self.adapters, np.diff(self.row_starts))
+        return self.adapters.repeat(self.counts)
 
 
-def num_outputs(row: Row) -> int:
-    """How many of a row's last tokens are in `Batch.outputs`."""
-    passes_on_residuals = row.stage is not None and not row.stage.layers.are_last
-    return len(row.token_ids) if row.score_ids or passes_on_residuals else 1
+def _passes_on_residuals(row: Row) -> bool:
+    return row.stage is not None and not row.stage.layers.are_last
+
+
+def _runs_up_to(ends: Indices, counts: list[int]) -> Indices:
+    """One after another, the `counts[i]` numbers that come just before `ends[i]`."""
+    total = sum(counts)
+    if total == len(counts):  # as in every step that only decodes
+        return ends - 1
+    return np.arange(total, dtype=np.int32) + (ends - _array(list(accumulate(counts)))).repeat(counts)
 
 
 def _array(values: list[int]) -> Indices:

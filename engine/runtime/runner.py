@@ -3,13 +3,14 @@
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
-from ..backends.batch import Batch, Carried, num_outputs
+from ..backends.batch import Batch, Carried
 from ..backends.cuda import device
 from ..model.decoder import Decoder
 from ..model.factors import AdapterWeights
@@ -57,30 +58,21 @@ class ModelRunner:
         rows = plan.rows
         for source, target in plan.copies:
             self.copy_block(source, target)
+        batch = self._batch(rows)
         stage = rows[0].stage
-        hidden = self._decoder.run(self._batch(rows)) if stage is None else self._run_stage(rows, stage.layers)
+        hidden = self._decoder.run(batch) if stage is None else self._run_stage(batch, stage.layers)
         if self._sampler is None:
             self._launched.append(_Launched(len(rows), {}, [], None, self._mark()))
             return
         self._sampler.retire(plan.retired)
 
-        scores = {}
-        sampled_rows = []
-        requests = []
-        last_outputs = []  # where in `hidden` each sampled row ends
-        end = 0
-        for index, row in enumerate(rows):
-            end += num_outputs(row)
-            if row.score_ids:
-                scores[index] = self._score(row, hidden[end - len(row.token_ids) : end])
-            if row.sample is not None:
-                sampled_rows.append(index)
-                requests.append((row.sequence_id, row.sample))
-                last_outputs.append(end - 1)
-
+        ends = list(accumulate(batch.output_counts))  # of each row, in `hidden`
+        scores = {index: self._score(row, hidden[: ends[index]]) for index, row in enumerate(rows) if row.score_ids}
+        sampled_rows = [index for index, row in enumerate(rows) if row.sample is not None]
         sampled = None
-        if requests:
-            logits = self._decoder.logits(self._select(hidden, last_outputs))
+        if sampled_rows:
+            logits = self._decoder.logits(self._select(hidden, [ends[index] - 1 for index in sampled_rows]))
+            requests = [(row.sequence_id, row.sample) for row in rows if row.sample is not None]
             sampled = self._sampler.sample(logits, requests)
         self._launched.append(_Launched(len(rows), scores, sampled_rows, sampled, self._mark()))
 
@@ -112,10 +104,10 @@ class ModelRunner:
         """Erase all KV. This touches the whole pool, and is never needed for a block to be reused."""
         self.pool.zero_()
 
-    def _run_stage(self, rows: Sequence[Row], layers: Layers) -> Tensor:
-        (row,) = rows
+    def _run_stage(self, batch: Batch, layers: Layers) -> Tensor:
+        (row,) = batch.rows
         residuals = None if layers.are_first else self._residuals.read(row)
-        hidden = self._decoder.run(dataclasses.replace(self._batch(rows), layers=layers, residuals=residuals))
+        hidden = self._decoder.run(dataclasses.replace(batch, layers=layers, residuals=residuals))
         if not layers.are_last:
             self._residuals.write(row, hidden)
             self._decoder.backend.wait_for_ranks()  # peers read each rank's pool as soon as rank 0 is done
@@ -147,7 +139,9 @@ class ModelRunner:
     def _mark(self) -> Callable[[], None] | None:
         return device.mark() if self._on_gpu else None
 
-    def _score(self, row: Row, states: Tensor) -> tuple[Logprobs, ...]:
+    def _score(self, row: Row, hidden: Tensor) -> tuple[Logprobs, ...]:
+        """`hidden` ends with the states of the row's tokens."""
+        states = hidden[-len(row.token_ids) :]
         scores: list[Logprobs] = []
         for first in range(0, len(row.score_ids), _SCORE_SLICE):
             token_ids = row.score_ids[first : first + _SCORE_SLICE]

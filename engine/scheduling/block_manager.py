@@ -43,6 +43,7 @@ class BlockManager:
         self._info = info
         self._on_written = on_written
         self._tables: dict[Sequence, BlockTable] = {}
+        self._block_ids: dict[Sequence, tuple[BlockId, ...]] = {}  # of the tables that have not changed since asked for
         self._protected: dict[Sequence, list[BlockKey]] = {}
 
     @property
@@ -64,8 +65,17 @@ class BlockManager:
     # What a step needs of a table.
 
     def block_ids(self, sequence: Sequence) -> tuple[BlockId, ...]:
-        table = self._tables[sequence]
-        return (*table.state, *table.blocks)
+        """The same tuple for as long as the table stays the same, since most steps change few tables."""
+        block_ids = self._block_ids.get(sequence)
+        if block_ids is None:
+            table = self._tables[sequence]
+            block_ids = self._block_ids[sequence] = (*table.state, *table.blocks)
+        return block_ids
+
+    def _table_to_change(self, sequence: Sequence) -> BlockTable:
+        """Every change to a table's blocks or state begins here."""
+        self._block_ids.pop(sequence, None)
+        return self._tables[sequence]
 
     def pending_copies(self, sequence: Sequence) -> tuple[BlockCopy, ...]:
         """None once a step of the sequence is under way, as that step makes them."""
@@ -138,6 +148,7 @@ class BlockManager:
     def release(self, sequence: Sequence) -> None:
         """Take back the sequence's table, if it has one. Full blocks stay cached, so starting again is often cheap."""
         assert sequence.num_in_flight == 0
+        self._block_ids.pop(sequence, None)
         table = self._tables.pop(sequence, None)
         if table is not None:
             self.pool.release(self._held(table))
@@ -162,7 +173,7 @@ class BlockManager:
 
     def grow(self, sequence: Sequence) -> None:
         """Add a block for each group."""
-        table = self._tables[sequence]
+        table = self._table_to_change(sequence)
         reserved = [table.spare.pop()] if table.spare else []
         table.blocks += reserved + self.pool.acquire((), self._num_groups - len(reserved))
 
@@ -197,9 +208,10 @@ class BlockManager:
         first = table.skipped.stop
         table.skipped = self.window.skipped(sequence.num_computed)
         for index in range(first, table.skipped.stop):
+            blocks = self._table_to_change(sequence).blocks
             for place in range(index * self._num_groups + self.window.num_full_groups, (index + 1) * self._num_groups):
-                self.pool.release([table.blocks[place]])
-                table.blocks[place] = NOT_HELD
+                self.pool.release([blocks[place]])
+                blocks[place] = NOT_HELD
             if self._capacity(sequence) < len(sequence.tokens) and self.can_grow(sequence):
                 self.grow(sequence)  # before anybody else takes the blocks
 
@@ -248,7 +260,8 @@ class BlockManager:
         publish = self.publish if ends_block else self.pool.publish
         for key, block in zip(keys, table.state, strict=True):
             publish(block, key)
-        snapshot, table.state = table.state, self.pool.acquire((), len(keys))
+        snapshot = table.state
+        self._table_to_change(sequence).state = self.pool.acquire((), len(keys))
         table.pending_copies = tuple(map(BlockCopy, snapshot, table.state))
 
     def _plan_snapshots(self, sequence: Sequence) -> list[int]:

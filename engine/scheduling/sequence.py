@@ -72,6 +72,7 @@ class Sequence:
         self.new_handoff = False  # a user's stream that is handed over, and has yet to decode here
         self.stage: Stage | None = None  # while it runs only some layers, in a pipeline
         self._chain = chain
+        self._has_run = False  # on the table that it has now
         self._prompt_logprobs: list[Logprobs] = []
 
     # Keys.
@@ -143,6 +144,7 @@ class Sequence:
     def rewind(self) -> None:
         """Forget all that was computed. The tokens stay."""
         self.num_computed = 0
+        self._has_run = False
         self._prompt_logprobs = []
 
     def schedule(self, num_tokens: int, blocks: tuple[BlockId, ...], previous_row: int | None, num_drafts: int) -> Row:
@@ -150,6 +152,8 @@ class Sequence:
         start = self.num_scheduled
         end = start + num_tokens
         self.num_in_flight += num_tokens
+        continues = self._has_run
+        self._has_run = True
 
         sampling = self.request.sampling
         sample = None
@@ -159,7 +163,7 @@ class Sequence:
 
         adapter = self.request.adapter
         if start == len(self.tokens):
-            return Row(self.id, start, _PLACEHOLDER, blocks, sample, carried_from=previous_row, adapter=adapter)
+            return Row(self.id, start, _PLACEHOLDER, blocks, sample, previous_row, adapter=adapter, continues=continues)
         return Row(
             self.id,
             start,
@@ -171,6 +175,7 @@ class Sequence:
             max_draft_tokens=num_drafts,
             stage=self.stage.chunk(start, end) if self.stage else None,
             adapter=adapter,
+            continues=continues,
         )
 
     def accept(self, result: RowResult) -> Update | None:

@@ -26,6 +26,7 @@ from . import delta_net, device, grouped, kernels, paged, quantized
 from .attention import AttentionKernels
 from .graphs import Graphs
 from .inputs import Inputs, count_singles, stage
+from .tables import Tables
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class CudaBackend:
         self._group = group
         self._rotaries = {rope: Rotary(rope, device.DEVICE) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
+        self._tables = Tables(layout.num_groups)
         self._kv: list[Tensor] = []  # each layer's, as numbers or as packed codes
         self._codings: list[quantized.Coding] = []  # for each layer, if KV is quantized
         self._low_ranks: dict[Weight, LowRank] = {}
@@ -61,6 +63,7 @@ class CudaBackend:
 
     def attach(self, pool: Tensor, codec: Codec | None) -> None:
         self._pool = pool
+        self._tables = Tables(self._layout.num_groups)
         self._codings = []  # this frees the last pool's rope tables before new ones are made
         if codec is None:
             self._kv = [kv_view(pool, self._layout, layer) for layer in range(len(self._layout.layers))]
@@ -187,7 +190,7 @@ class CudaBackend:
 
     def keep_outputs(self, step: _Step, residual: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         outputs = step.inputs.outputs
-        if len(outputs) == len(x):
+        if outputs is None:
             return residual, x
         self._group_by_adapter(step.inputs.adapters[outputs])
         return residual[outputs], x[outputs]
@@ -196,11 +199,11 @@ class CudaBackend:
         return x.cpu()  # this waits for the device, but only calibration calls it
 
     def run(self, forward: Callable[[_Step], Tensor], batch: Batch) -> Tensor:
-        if self._graphs is not None and self._graphs.holds(batch):
-            return self._graphs.run(batch)
         if self._attention.reads_past_end:
             self._clear_past_ends(batch)
-        return forward(self._prepare(stage(batch, self._layout.block_size)))
+        if self._graphs is not None and (graph := self._graphs.find(batch)):
+            return graph.run(batch, self._tables)
+        return forward(self._prepare(stage(batch, self._tables)))
 
     def wait_for_ranks(self) -> None:
         if self._group is not None:
@@ -237,10 +240,9 @@ class CudaBackend:
         """Zero the unused values of each chunk's last block. That block is being written, so nobody shares it."""
         # In the layers of earlier stages, those slots are in use.
         layers = slice(None) if batch.layers is None else slice(batch.layers.start, batch.layers.stop)
-        (tables,) = batch.tables  # the attention that needs this takes no model with several groups
         layout = self._layout
-        kv = self._pool.view(self.weight_dtype).view(len(self._pool), layout.block_depth, 2, layout.block_size, -1)
-        for row in range(count_singles(batch), len(tables)):
-            last_position = int(batch.positions[batch.row_starts[row + 1] - 1])
-            index, slot = divmod(last_position, layout.block_size)
-            kv[int(tables[row, index]), layers, 1, slot + 1 :].zero_()
+        for row in range(count_singles(batch), len(batch.rows)):
+            index, slot = divmod(batch.lengths.item(row) - 1, layout.block_size)
+            (block,) = batch.entries(row, index)  # the attention that needs this takes no model with several groups
+            kv = self._pool[block].view(self.weight_dtype).view(layout.block_depth, 2, layout.block_size, -1)
+            kv[layers, 1, slot + 1 :].zero_()

@@ -13,72 +13,57 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
+from ...kv.keys import num_blocks_for
 from ...kv.layout import KvLayout
 from ..batch import Batch
 from . import device
-from .inputs import Inputs, stage
+from .inputs import Inputs, Shape
+from .tables import Tables
 
 _NUM_ROWS = (1, 2, 4, 8, 16, 32, 48, *range(64, 513, 32))
 _LENGTHS = (2048, 8192, 32768, 131072, 1 << 20)
 
 
-class _Shape(NamedTuple):
-    num_rows: int
-    table_width: int
+class Graph(NamedTuple):
+    inputs: Inputs
+    captured: device.CapturedGraph
+
+    def run(self, batch: Batch, tables: Tables) -> Tensor:
+        self.inputs.fill(batch, tables)
+        self.captured.replay()
+        return self.captured.result[: len(batch.outputs)]
 
 
 class Graphs:
     """Every graph is captured in the constructor, so no request ever waits for a capture."""
 
     def __init__(self, forward: Callable[[Inputs], Tensor], layout: KvLayout, max_batch: int, max_length: int) -> None:
-        self._block_size = block_size = layout.block_size
         self._row_counts = sorted({min(count, max_batch) for count in _NUM_ROWS})
-        self._widths = sorted({-(-min(length, max_length) // block_size) for length in _LENGTHS})
-        largest_first = [_Shape(count, width) for count in self._row_counts[::-1] for width in self._widths[::-1]]
-        empty = _empty_batch(layout)
-        self._inputs = {shape: self._stage(empty, shape, into=None) for shape in largest_first}
-        captured = device.capture(partial(forward, inputs) for inputs in self._inputs.values())
-        self._captured = dict(zip(largest_first, captured, strict=True))
+        self._widths = sorted({num_blocks_for(min(length, max_length), layout.block_size) for length in _LENGTHS})
+        shapes = sorted((_decoding(count, width) for count in self._row_counts for width in self._widths), reverse=True)
+        num_entries = layout.num_groups * max(shape.num_tables * shape.width for shape in shapes)
+        table_memory = torch.zeros(num_entries, dtype=torch.int32, device=device.DEVICE)
+        all_inputs = [Inputs(shape, layout.num_groups, layout.num_state_blocks, table_memory) for shape in shapes]
+        captured = device.capture(partial(forward, inputs) for inputs in all_inputs)
+        self._graphs = dict(zip(shapes, map(Graph, all_inputs, captured), strict=True))
 
-    def holds(self, batch: Batch) -> bool:
-        _, num_rows, width = batch.tables.shape
-        only_decodes = len(batch.token_ids) == num_rows and batch.layers is None
-        return bool(only_decodes and num_rows <= self._row_counts[-1] and width <= self._widths[-1])
+    def find(self, batch: Batch) -> Graph | None:
+        """The smallest graph that holds the batch, if any does."""
+        needed = Shape.of(batch)
+        if needed.num_chunks or batch.layers is not None:
+            return None
+        shape = _decoding(_round_up(needed.num_singles, self._row_counts), _round_up(needed.width, self._widths))
+        return self._graphs.get(shape)
 
-    def run(self, batch: Batch) -> Tensor:
-        """The stream's order keeps this step's inputs from overwriting those of a step that has not run yet."""
-        _, num_rows, width = batch.tables.shape
-        shape = _Shape(_round_up(num_rows, self._row_counts), _round_up(width, self._widths))
-        self._stage(batch, shape, into=self._inputs[shape].buffer)
-        graph = self._captured[shape]
-        graph.replay()
-        return graph.result[:num_rows]
 
-    def _stage(self, batch: Batch, shape: _Shape, into: Tensor | None) -> Inputs:
-        """Pad a batch to a graph's shape, and queue its upload."""
-        _, num_rows, width = batch.tables.shape
-        token_ids, positions, adapters = np.zeros((3, shape.num_rows), np.int32)
-        token_ids[:num_rows] = batch.token_ids
-        positions[:num_rows] = batch.positions
-        adapters[:num_rows] = batch.token_adapters
-        tables = np.zeros((len(batch.tables), *shape), np.int32)
-        tables[:, :num_rows, :width] = batch.tables
-        states = np.zeros((shape.num_rows, batch.states.shape[1]), np.int32)
-        states[:num_rows] = batch.states
-        row_starts = np.arange(shape.num_rows + 1, dtype=np.int32)
-        padded = Batch(token_ids, positions, row_starts, tables, row_starts[:-1], states, adapters, batch.carried)
-        return stage(padded, self._block_size, num_padding=shape.num_rows - num_rows, into=into)
+def _decoding(num_rows: int, width: int) -> Shape:
+    return Shape(num_rows, num_singles=num_rows, num_chunks=0, most_chunk_tokens=0, num_outputs=num_rows, width=width)
 
 
 def _round_up(size: int, ascending_sizes: list[int]) -> int:
-    return ascending_sizes[bisect_left(ascending_sizes, size)]
-
-
-def _empty_batch(layout: KvLayout) -> Batch:
-    nothing = np.zeros(0, np.int32)
-    tables = nothing.reshape(layout.num_groups, 0, 0)
-    states = nothing.reshape(0, layout.num_state_blocks)
-    return Batch(nothing, nothing, row_starts=np.zeros(1, np.int32), tables=tables, outputs=nothing, states=states)
+    """A size that is larger than all of them stays as it is."""
+    index = bisect_left(ascending_sizes, size)
+    return ascending_sizes[index] if index < len(ascending_sizes) else size

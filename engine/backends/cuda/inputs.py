@@ -1,22 +1,61 @@
-"""A batch on the device. All its arrays travel in one buffer, whose layout depends only on the batch's shape.
+"""A batch on the device. All its arrays but the tables travel in one buffer, whose layout depends only on a shape.
 
 The rows are attended to in two parts, as they want different tiles:
 
-    tokens   | singles: the leading rows of one token | chunks: all the other rows |
+    tokens   | singles: the leading rows of one token | chunks: all the other rows | padding |
+
+A shape may be larger than its batch. A padding token is token 0 at position 0, and writes no KV. A padding row has no
+state, and sees one slot of block 0.
 """
 
+import math
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from ..batch import Batch, Indices
 from . import device
+from .tables import PADDING_SEAT, Tables
 
-_NOWHERE = -1  # the block of a padding token
+_NOWHERE = -1  # the block of a padding token, or of a padding row's state
 _ALIGNMENT = 4  # in int32s: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
+
+_T = TypeVar("_T")
+_Array = TypeVar("_Array", Indices, Tensor)
+
+
+class Shape(NamedTuple):
+    """How much `Inputs` have room for."""
+
+    num_tokens: int
+    num_singles: int
+    num_chunks: int
+    most_chunk_tokens: int
+    num_outputs: int
+    width: int  # of the tables
+
+    @classmethod
+    def of(cls, batch: Batch) -> Self:
+        num_singles = count_singles(batch)
+        return cls(
+            num_tokens=len(batch.token_ids),
+            num_singles=num_singles,
+            num_chunks=len(batch.rows) - num_singles,
+            most_chunk_tokens=int(batch.counts[num_singles:].max(initial=0)),
+            num_outputs=len(batch.outputs),
+            width=int(batch.widths.max()),
+        )
+
+    @property
+    def first_chunk_table(self) -> int:
+        return _aligned(self.num_singles)
+
+    @property
+    def num_tables(self) -> int:
+        return self.first_chunk_table + _aligned(self.num_chunks)
 
 
 @dataclass(frozen=True)
@@ -25,7 +64,7 @@ class Rows:
 
     tokens: slice  # its place in the batch
     most_tokens: int  # in any one row
-    starts: Tensor  # [rows + 1]: each row's first token, counted within the part
+    starts: Tensor  # [rows + 1]: each row's first token, counted within `tokens`
     lengths: Tensor  # [rows]: the context, new tokens included
     length_sums: Tensor  # [rows + 1]
     tables: Tensor  # [rows, blocks]
@@ -40,16 +79,118 @@ class GroupInputs:
     chunks: Rows
 
 
-@dataclass(frozen=True)
+class _Buffer(NamedTuple, Generic[_T]):
+    """The size of each array in the buffer, or a view of each."""
+
+    token_ids: _T
+    positions: _T
+    adapters: _T
+    blocks: _T
+    outputs: _T
+    row_starts: _T
+    states: _T
+    seats: _T
+    single_starts: _T
+    single_lengths: _T
+    single_sums: _T
+    chunk_starts: _T
+    chunk_lengths: _T
+    chunk_sums: _T
+
+
 class Inputs:
-    buffer: Tensor  # every other tensor is a view of it
-    token_ids: Tensor
-    positions: Tensor
-    outputs: Tensor
-    row_starts: Tensor
-    states: Tensor  # [rows, blocks]; negative for a row that is to write none
-    adapters: Tensor  # of each token
-    groups: list[GroupInputs]
+    """Tensors of one shape, which `fill` gives the values of one batch after another. They begin as all padding."""
+
+    def __init__(self, shape: Shape, num_groups: int, num_state_blocks: int, table_memory: Tensor | None) -> None:
+        """Inputs that are never in use at once may share `table_memory`, which is flat and begins as zeros."""
+        self._shape = shape
+        sizes = _sizes(shape, num_groups, num_state_blocks)
+        self._packed = np.zeros(sum(_aligned(math.prod(size)) for size in sizes), np.int32)
+        self._on_host = _views(self._packed, sizes)
+        self._pad()
+        self._padding = self._packed.copy()
+        self._buffer = device.upload(self._packed)
+        views = _views(self._buffer, sizes)
+
+        table_sizes = (num_groups, shape.num_tables, shape.width)
+        if table_memory is None:
+            table_memory = self._buffer.new_empty(math.prod(table_sizes))
+        self._tables = table_memory[: math.prod(table_sizes)].view(table_sizes)
+        self._seats = views.seats
+
+        self.token_ids = views.token_ids
+        self.positions = views.positions
+        self.adapters = views.adapters  # of each token
+        self.row_starts = views.row_starts
+        self.states = views.states  # [rows, blocks]; negative for a row that is to write none
+        self.outputs = None if shape.num_outputs == shape.num_tokens else views.outputs  # None is all of the tokens
+        self.groups = [self._group(views, group) for group in range(num_groups)]
+
+    def fill(self, batch: Batch, tables: Tables) -> None:
+        """The stream's order keeps these values from overwriting those of a step that has not run yet."""
+        seats = tables.update(batch, self._shape.width)
+        self._packed[:] = self._padding
+        self._write_tokens(batch, tables.look_up(seats.repeat(batch.counts), batch.positions // batch.block_size))
+        self._write_rows(batch, seats)
+        device.upload(self._packed, into=self._buffer)
+        tables.gather(self._seats, into=self._tables)
+        if batch.carried is not None:
+            targets, sources = device.upload(np.array([batch.carried.targets, batch.carried.sources], np.int64))
+            self.token_ids[targets] = batch.carried.sampled[sources].int()
+
+    def _group(self, views: _Buffer[Tensor], group: int) -> GroupInputs:
+        shape = self._shape
+        singles = Rows(
+            tokens=slice(shape.num_singles),
+            most_tokens=1,
+            starts=views.single_starts,
+            lengths=views.single_lengths,
+            length_sums=views.single_sums,
+            tables=self._tables[group, : shape.num_singles],
+        )
+        chunks = Rows(
+            tokens=slice(shape.num_singles, None),
+            most_tokens=shape.most_chunk_tokens,
+            starts=views.chunk_starts,
+            lengths=views.chunk_lengths,
+            length_sums=views.chunk_sums,
+            tables=self._tables[group, shape.first_chunk_table :][: shape.num_chunks],
+        )
+        return GroupInputs(views.blocks[group, : shape.num_tokens], singles, chunks)
+
+    def _pad(self) -> None:
+        host = self._on_host
+        host.blocks[:] = host.states[:] = _NOWHERE
+        host.seats[:] = PADDING_SEAT
+        host.single_starts[:] = host.single_sums[:] = np.arange(len(host.single_starts))
+        host.single_lengths[:] = 1
+
+    def _write_tokens(self, batch: Batch, blocks: Indices) -> None:
+        host = self._on_host
+        num_tokens = len(batch.token_ids)
+        host.token_ids[:num_tokens] = batch.token_ids
+        host.positions[:num_tokens] = batch.positions
+        host.blocks[:, :num_tokens] = blocks
+        host.outputs[: len(batch.outputs)] = batch.outputs
+        if batch.adapters is not None:
+            host.adapters[:num_tokens] = batch.token_adapters
+
+    def _write_rows(self, batch: Batch, seats: Indices) -> None:
+        host = self._on_host
+        _write_starts(host.row_starts, batch.row_starts)
+        host.states[: len(seats)] = batch.states
+
+        num_singles = count_singles(batch)
+        host.seats[:num_singles] = seats[:num_singles]
+        host.single_lengths[:num_singles] = batch.lengths[:num_singles]
+        host.single_lengths.cumsum(out=host.single_sums[1:])
+
+        num_chunks = len(seats) - num_singles
+        if num_chunks:
+            host.seats[self._shape.first_chunk_table :][:num_chunks] = seats[num_singles:]
+            host.chunk_lengths[:num_chunks] = batch.lengths[num_singles:]
+            host.chunk_lengths.cumsum(out=host.chunk_sums[1:])
+            _write_starts(host.chunk_starts, batch.row_starts[num_singles:] - num_singles)
 
 
 def count_singles(batch: Batch) -> int:
@@ -57,49 +198,44 @@ def count_singles(batch: Batch) -> int:
     return int(np.count_nonzero(batch.row_starts == np.arange(len(batch.row_starts)))) - 1
 
 
-def stage(batch: Batch, block_size: int, num_padding: int = 0, into: Tensor | None = None) -> Inputs:
-    """Queue the upload of a batch, of which the last `num_padding` tokens are to write no KV."""
-    counts = np.diff(batch.row_starts)
-    lengths = batch.positions[batch.row_starts[1:] - 1] + 1
-    row_of_token = np.repeat(np.arange(len(counts)), counts)
-    all_blocks = batch.tables[:, row_of_token, batch.positions // block_size]
-    all_blocks[:, len(row_of_token) - num_padding :] = _NOWHERE
-
-    states = batch.states.copy()
-    states[len(states) - num_padding :] = _NOWHERE
-
-    num_singles = count_singles(batch)
-    singles, chunks = slice(num_singles), slice(num_singles, None)  # of the rows, and equally of the tokens
-    arrays = [batch.token_ids, batch.positions, batch.outputs, batch.row_starts, states, batch.token_adapters]
-    for rows in (singles, chunks):
-        arrays += [_sums(counts[rows]), lengths[rows], _sums(lengths[rows])]
-    for blocks, tables in zip(all_blocks, batch.tables, strict=True):
-        arrays += [blocks, tables[singles], tables[chunks]]
-    buffer, views = _upload(arrays, into)
-
-    uploaded = iter(views)
-    token_ids, positions, outputs, row_starts, state_blocks, adapters = islice(uploaded, 6)
-    single_rows = partial(Rows, singles, 1, next(uploaded), next(uploaded), next(uploaded))
-    chunk_rows = partial(Rows, chunks, int(counts.max()), next(uploaded), next(uploaded), next(uploaded))
-    groups = [GroupInputs(next(uploaded), single_rows(next(uploaded)), chunk_rows(next(uploaded))) for _ in all_blocks]
-
-    carried = batch.carried
-    if carried is not None:
-        targets, sources = device.upload(np.array([carried.targets, carried.sources], np.int64))
-        token_ids[targets] = carried.sampled[sources].int()
-    return Inputs(buffer, token_ids, positions, outputs, row_starts, state_blocks, adapters, groups)
+def stage(batch: Batch, tables: Tables | None = None) -> Inputs:
+    """Queue the upload of a batch, with no padding. Without `tables` that earlier steps have filled, all of it."""
+    inputs = Inputs(Shape.of(batch), batch.num_groups, batch.states.shape[1], table_memory=None)
+    inputs.fill(batch, tables or Tables(batch.num_groups))
+    return inputs
 
 
-def _sums(counts: Indices) -> Indices:
-    return np.concatenate([[0], counts]).cumsum(dtype=np.int32)
+def _sizes(shape: Shape, num_groups: int, num_state_blocks: int) -> _Buffer[tuple[int, ...]]:
+    num_rows = shape.num_singles + shape.num_chunks
+    return _Buffer(
+        token_ids=(shape.num_tokens,),
+        positions=(shape.num_tokens,),
+        adapters=(shape.num_tokens,),
+        blocks=(num_groups, _aligned(shape.num_tokens)),
+        outputs=(shape.num_outputs,),
+        row_starts=(num_rows + 1,),
+        states=(num_rows, num_state_blocks),
+        seats=(shape.num_tables,),
+        single_starts=(shape.num_singles + 1,),
+        single_lengths=(shape.num_singles,),
+        single_sums=(shape.num_singles + 1,),
+        chunk_starts=(shape.num_chunks + 1,),
+        chunk_lengths=(shape.num_chunks,),
+        chunk_sums=(shape.num_chunks + 1,),
+    )
 
 
-def _upload(arrays: list[Indices], into: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-    """The one buffer on the device, and a view of it for each array."""
-    padded_sizes = [array.size + -array.size % _ALIGNMENT for array in arrays]
-    *starts, size = accumulate(padded_sizes, initial=0)
-    packed = np.zeros(size, np.int32)
-    for start, array in zip(starts, arrays, strict=True):
-        packed[start : start + array.size] = array.ravel()
-    buffer = device.upload(packed, into)
-    return buffer, [buffer[at : at + array.size].view(array.shape) for at, array in zip(starts, arrays, strict=True)]
+def _views(buffer: _Array, sizes: _Buffer[tuple[int, ...]]) -> _Buffer[_Array]:
+    starts = accumulate((_aligned(math.prod(size)) for size in sizes), initial=0)
+    views = [buffer[at : at + math.prod(size)].reshape(size) for size, at in zip(sizes, starts, strict=False)]
+    return _Buffer(*views)
+
+
+def _write_starts(target: Indices, starts: Indices) -> None:
+    """The rows after these have no tokens."""
+    target[: len(starts)] = starts
+    target[len(starts) :] = starts[-1]
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
