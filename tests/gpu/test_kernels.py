@@ -76,7 +76,7 @@ def check_attention(kind, spans, dtype, block_size, heads, kv_heads, dim, window
         seen = torch.arange(first, size * block_size if kind.reads_past_end else start + count)
         where = torch.tensor(rows[-1].blocks)[seen // block_size], 1, slice(None), seen % block_size
         pool[where] = randn(len(seen), 2, kv_heads, dim, dtype=dtype)
-    inputs = stage(Batch.of(rows, block_size), block_size)
+    inputs = stage(Batch.of(rows, block_size))
     queries = 2 * randn(len(inputs.token_ids), heads, dim, dtype=dtype)
     for attend, group in ((kind.singles, inputs.groups[0].singles), (kind.chunks, inputs.groups[0].chunks)):
         arguments = (queries[group.tokens], pool[:, 1, 0], pool[:, 1, 1])
