@@ -26,10 +26,13 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     num_logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
 
     @property
+    def has_penalty(self) -> bool:
+        return self.presence_penalty != 0 or self.frequency_penalty != 0 or self.repetition_penalty != 1
+
+    @property
     def needs_history(self) -> bool:
         """Whether sampling a token depends on the tokens before it, other than through the logits."""
-        penalized = self.presence_penalty != 0 or self.frequency_penalty != 0 or self.repetition_penalty != 1
-        return penalized or self.grammar is not None or bool(self.bad_words)
+        return self.has_penalty or self.grammar is not None or bool(self.bad_words)
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
