@@ -1,5 +1,6 @@
 """The plain data that passes between a worker's schedulers and its runner, and the runner's contract."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, NewType, Protocol
 
 from msgspec import Struct
@@ -17,7 +18,15 @@ class SampleRequest(Struct, frozen=True):
 
     sampling: Sampling
     position: int  # how many output tokens come before this one
-    history: tuple[int, ...] = ()  # prompt then output, given only when `sampling.needs_history`, or to draft from
+    # Prompt then output, for `sampling.needs_history` or to draft from. A copy would cost as much as the context is
+    # long, so this is the sequence's own list. It stays as it is until the step has been launched.
+    history: Sequence[int] = ()
+    awaits_token: bool = False  # `history` lacks the last output token, which the step before is still sampling
+    continues: bool = False  # the runner has sampled this sequence's last output token too, and may remember the rest
+
+    @property
+    def known_output(self) -> Sequence[int]:
+        return self.history[len(self.history) - self.position + self.awaits_token :]
 
 
 class Layers(NamedTuple):

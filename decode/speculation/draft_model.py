@@ -103,4 +103,6 @@ class DraftModel:
             asked = target.sampling
             sampling = Sampling(asked.seed, asked.temperature, asked.top_k, asked.top_p, asked.min_p)
             sample = SampleRequest(sampling, target.position + len(proposal.token_ids))
-        return Row(proposal.row.sequence_id, start, token_ids, tuple(context.blocks), sample, continues=start > 0)
+        return Row(
+            proposal.row.sequence_id, start, tuple(token_ids), tuple(context.blocks), sample, continues=start > 0
+        )

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ...engine.scheduling.block_manager import BlockManager
 from ...engine.scheduling.budget import Budget
 from ...engine.scheduling.sequence import Sequence
-from ...engine.step import DraftResult, RowResult, RunnerInfo, SampleRequest, SequenceId, StepPlan
+from ...engine.step import DraftResult, RowResult, RunnerInfo, SequenceId, StepPlan
 
 _DECAY = 0.85  # of the running counts and times
 _RETRY_STEPS = 32  # a sequence that has stopped drafting tries one token this often, as its text may have changed
@@ -97,7 +97,7 @@ def with_drafts(plan: StepPlan, drafts: list[list[int]]) -> StepPlan:
         rows.append(row)
         for offset, token_id in enumerate(draft, start=1):
             assert row.sample is not None
-            sample = SampleRequest(row.sample.sampling, row.sample.position + offset)
+            sample = replace(row.sample, position=row.sample.position + offset, history=())
             rows.append(
                 replace(row, start=row.start + offset, token_ids=(token_id,), sample=sample, max_draft_tokens=0)
             )

@@ -1,7 +1,7 @@
 """Proposes draft tokens: by n-gram lookup in the sequence itself, or with a draft model."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -47,9 +47,9 @@ def propose_by_lookup(plan: StepPlan) -> list[list[int]]:
     return drafts
 
 
-def _look_up(tokens: tuple[int, ...], count: int) -> list[int]:
+def _look_up(tokens: Sequence[int], count: int) -> list[int]:
     """What followed the text's ending the last time that it occurred. A longer ending is a better guide."""
-    packed = array("I", tokens)  # bytes are searched far faster than a tuple
+    packed = array("I", tokens)  # bytes are searched far faster than a list
     text = packed.tobytes()
     width = packed.itemsize
     for size in _NGRAM_SIZES:

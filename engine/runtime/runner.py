@@ -30,7 +30,7 @@ class _Launched:
     scores: dict[int, tuple[Logprobs, ...]]  # by row, for the rows that are scored
     sampled_rows: list[int]  # the rows that `sampled` is for
     sampled: SampledTokens | None
-    wait: Callable[[], None] | None  # for the device to finish this step, and no later one
+    wait: Callable[[], None] | None  # for the device to finish this step and no later one, unless `sampled` does that
 
 
 class ModelRunner:
@@ -74,7 +74,8 @@ class ModelRunner:
             logits = self._decoder.logits(self._select(hidden, [ends[index] - 1 for index in sampled_rows]))
             requests = [(row.sequence_id, row.sample) for row in rows if row.sample is not None]
             sampled = self._sampler.sample(logits, requests)
-        self._launched.append(_Launched(len(rows), scores, sampled_rows, sampled, self._mark()))
+        wait = self._mark() if sampled is None else None
+        self._launched.append(_Launched(len(rows), scores, sampled_rows, sampled, wait))
 
     def collect(self) -> list[RowResult]:
         step = self._launched.popleft()

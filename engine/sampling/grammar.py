@@ -17,6 +17,12 @@ from ..step import SequenceId
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+Bits = NDArray[np.uint8]  # one for each token, from the lowest bit of the first byte on
+
+
+def unpacked(bits: Bits, vocab_size: int) -> NDArray[np.bool_]:
+    return np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
+
 
 @dataclass
 class _Progress:
@@ -49,6 +55,10 @@ class Grammars:
 
     def allowed(self, sequence_id: SequenceId, grammar: str, output: tuple[int, ...]) -> NDArray[np.bool_]:
         """Which tokens may follow `output`, as [vocab]: only EOS once the grammar is finished. Raises RequestError."""
+        return unpacked(self.allowed_bits(sequence_id, grammar, output), self._vocab_size)
+
+    def allowed_bits(self, sequence_id: SequenceId, grammar: str, output: tuple[int, ...]) -> Bits:
+        """The same, in as few bytes as hold the vocabulary. The bits after its end mean nothing."""
         progress = self._progress.get(sequence_id)
         if progress is None or not progress.leads_to(grammar, output):
             progress = _Progress(grammar, self._compile(grammar))
@@ -60,7 +70,7 @@ class Grammars:
         progress.output = output
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         _raise_if_failed(matcher, "the grammar failed")
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        return bits[: -(-self._vocab_size // 8)]
 
     def retire(self, sequence_id: SequenceId) -> None:
         self._progress.pop(sequence_id, None)

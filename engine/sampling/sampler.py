@@ -1,28 +1,35 @@
 """Turns logits into tokens and logprobs.
 
-For each sample request the sampler edits a row of logits (repetition penalty, then the other penalties and the bias,
-then what is forbidden), and picking.py picks a token from it. Logprobs come from the unedited logits. A row that cannot
-be sampled fails alone. On a GPU, the host never waits for the device before `SampledTokens.results`.
+The sampler works out each row's rules, and a picker does the rest. Logprobs come from the unedited logits. A row that
+cannot be sampled fails alone.
+
+On a GPU the host waits for a step only in `SampledTokens`. A grammar or a bad word has it wait there for the step
+before, whose token decides what is allowed next. By then this step's logits are queued, so the GPU does not run dry:
+
+    GPU    | step 1            | pick | step 2                 | pick |
+    host       queue step 2, wait ....| rules, queue the pick
 """
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from msgspec.structs import replace
-from numpy.typing import NDArray
 from torch import Tensor
 
+from ..backends.cuda import device
 from ..errors import RequestError
-from ..request import Logprobs, Sampling
+from ..request import Logprobs
 from ..step import RowResult, SampleRequest, SequenceId
-from .grammar import Grammars
-from .picking import FAILED, MAX_FACTOR, Floats, largest, pick_on_device, pick_on_host
-from .upload import upload
+from .host import Floats, HostPicker, largest
+from .picking import FAILED, Picker, Requests
+from .rules import RowRules, Rules, has_rules, rules_read_output
 
 MIN_LOGPROB = -9999.0  # what OpenAI reports for an impossible token, as JSON has no infinity
+_NOTHING_TO_PICK = "the logits are not finite, or every token is ruled out"
 
 
 class _Ranking(NamedTuple):
@@ -36,165 +43,132 @@ class _Ranking(NamedTuple):
         return [Logprobs(chosen, tuple(zip(ids[:k], top[:k], strict=True))) for chosen, ids, top, k in rows]
 
 
+class _Outcome(NamedTuple):
+    """Of one step."""
+
+    picks: Tensor
+    errors: dict[int, str]  # by row
+    ranking: _Ranking | None
+    num_logprobs: dict[int, int]  # by row, for the rows of `ranking`
+
+
 class SampledTokens:
     """The tokens of one step, which the device may still be computing."""
 
-    def __init__(
-        self, picks: Tensor, ranking: _Ranking | None, num_logprobs: dict[int, int], errors: dict[int, str]
-    ) -> None:
-        self.token_ids = picks.clamp(min=0)  # [n] int64 on the logits' device; safe to embed even where a row failed
-        self._num_logprobs = num_logprobs  # by row, for the rows of `ranking`
-        self._errors = errors
-        # The copies are queued now, so that `results` waits for this step and not for one launched after it.
-        self._picks = picks.to("cpu", non_blocking=True)
+    def __init__(self, requests: Requests, outcome: _Outcome, on_card: bool) -> None:
+        self.token_ids = outcome.picks.clamp(min=0)  # [n] int64 on the device; safe to embed even where a row failed
+        self._requests = requests
+        self._outcome = outcome
+        # The copies are queued now, so that reading them waits for this step and not for one launched after it.
+        self._copied_picks = outcome.picks.to("cpu", non_blocking=True)
         self._ranking = None
-        if ranking is not None:
-            self._ranking = _Ranking(*(part.to("cpu", non_blocking=True) for part in ranking))
-        self._copied = None
-        if picks.is_cuda:
-            self._copied = torch.cuda.current_stream(picks.device).record_event()
+        if outcome.ranking is not None:
+            self._ranking = _Ranking(*(part.to("cpu", non_blocking=True) for part in outcome.ranking))
+        self._wait = device.mark() if on_card else None
 
     def results(self) -> list[RowResult]:
-        """Wait for the device, and return one result for each sample request."""
-        if self._copied is not None:
-            self._copied.synchronize()
-        logprobs = {}
+        """Wait for all that was queued up to this step's end, and return one result for each sample request."""
+        results = list(map(RowResult, self._picks))
         if self._ranking is not None:
-            ranked = self._ranking.logprobs(self._num_logprobs.values())
-            logprobs = dict(zip(self._num_logprobs, ranked, strict=True))
-        results = []
-        for row, token_id in enumerate(self._picks.tolist()):
-            if row in self._errors:
-                results.append(RowResult(error=self._errors[row]))
-            elif token_id == FAILED:
-                results.append(RowResult(error="the logits are not finite, or every token is ruled out"))
-            else:
-                results.append(RowResult(token_id, logprobs.get(row)))
+            num_logprobs = self._outcome.num_logprobs
+            for row, logprobs in zip(num_logprobs, self._ranking.logprobs(num_logprobs.values()), strict=True):
+                results[row] = replace(results[row], logprobs=logprobs)
+        failed_rows = [row for row, token_id in enumerate(self._picks) if token_id == FAILED]
+        for row, error in (dict.fromkeys(failed_rows, _NOTHING_TO_PICK) | self._outcome.errors).items():
+            results[row] = RowResult(error=error)
         return results
+
+    @cached_property
+    def by_sequence(self) -> dict[SequenceId, int]:
+        """The same as `token_ids`, once the step has ended."""
+        return {each: max(token_id, 0) for (each, _), token_id in zip(self._requests, self._picks, strict=True)}
+
+    @cached_property
+    def _picks(self) -> list[int]:
+        if self._wait is not None:
+            self._wait()
+        return self._copied_picks.tolist()
 
 
 class Sampler:
-    """Samples tokens for one runner. All it keeps between steps is a cache of grammar matchers."""
+    """Samples tokens for one runner. Whatever it keeps between steps is a cache."""
 
-    def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: frozenset[int]) -> None:
-        self._vocab_size = vocab_size
-        self._grammars = Grammars(tokenizer_json, vocab_size, eos_ids)
+    def __init__(
+        self, tokenizer_json: str, vocab_size: int, eos_ids: frozenset[int], rows_on_card: int | None = None
+    ) -> None:
+        """With `rows_on_card` it samples on the GPU, up to that many at once. Without, it brings logits to the host."""
+        self._rules = Rules(tokenizer_json, vocab_size, eos_ids)
+        self._on_card = rows_on_card is not None
+        self._picker: Picker = HostPicker()
+        if rows_on_card is not None:
+            from .card import CardPicker  # it needs Triton
 
-    def sample(self, logits: Tensor, requests: Sequence[tuple[SequenceId, SampleRequest]]) -> SampledTokens:
+            self._picker = CardPicker(vocab_size, rows_on_card)
+        self._last: SampledTokens | None = None
+
+    def sample(self, logits: Tensor, requests: Requests) -> SampledTokens:
         """Sample one token from each row of `logits`, [n, vocab] in fp32, which may be overwritten."""
-        row_requests = []
-        num_logprobs = {}  # by row, for the rows that want logprobs
-        for row, (_, request) in enumerate(requests):
-            row_requests.append(request)
-            if request.sampling.num_logprobs is not None:
-                num_logprobs[row] = request.sampling.num_logprobs
-        ranked_rows = upload(np.array(list(num_logprobs)), logits) if num_logprobs else None
+        if not self._on_card:
+            logits = logits.cpu()
+        wanted = [request.sampling.num_logprobs for _, request in requests]
+        num_logprobs = {row: count for row, count in enumerate(wanted) if count is not None}
+        ranked_rows = _indices(list(num_logprobs), self._on_card) if num_logprobs else None
         unedited = None if ranked_rows is None else logits[ranked_rows]  # a copy
 
-        errors = self._edit(logits, requests)
-        pick = pick_on_host if _is_on_host(logits) else pick_on_device
-        picks = pick(logits, row_requests)
+        rules, errors = self._work_out_rules(requests)
+        picks = self._picker.pick(logits, requests, rules)
 
         ranking = None
         if unedited is not None:
-            ranking = _rank(unedited, picks[ranked_rows].clamp(min=0), max(num_logprobs.values()))
-        return SampledTokens(picks, ranking, num_logprobs, errors)
+            ranking = _rank(unedited, picks[ranked_rows].clamp(min=0), max(num_logprobs.values()), self._on_card)
+        self._last = SampledTokens(requests, _Outcome(picks, errors, ranking, num_logprobs), self._on_card)
+        return self._last
 
     def retire(self, sequence_ids: Iterable[SequenceId]) -> None:
-        for sequence_id in sequence_ids:
-            self._grammars.retire(sequence_id)
+        self._rules.retire(sequence_ids)
 
-    def _edit(self, logits: Tensor, requests: Sequence[tuple[SequenceId, SampleRequest]]) -> dict[int, str]:
-        """Apply each row's edits in place, and return the rows that failed. Every operation is exactly rounded."""
+    def _work_out_rules(self, requests: Requests) -> tuple[dict[int, RowRules], dict[int, str]]:
+        """By row: the rules of those that have any, and the errors of those that fail."""
+        rules = {}
         errors = {}
         for row, (sequence_id, request) in enumerate(requests):
-            sampling = request.sampling
-            too_early_to_stop = request.position < sampling.min_tokens
-            if not (sampling.needs_history or sampling.logit_bias or sampling.allowed_ids or too_early_to_stop):
+            if not has_rules(request):
                 continue
+            output = self._output(sequence_id, request) if rules_read_output(request.sampling) else ()
             try:
-                offsets = self._offsets(sequence_id, request)
+                rules[row] = self._rules.of_row(sequence_id, request, output)
             except RequestError as error:
                 errors[row] = str(error)
-                continue
-            if sampling.repetition_penalty != 1:
-                _penalize_repeats(logits[row], request)
-            logits[row].add_(upload(offsets, logits))
-        return errors
+        return rules, errors
 
-    def _offsets(self, sequence_id: SequenceId, request: SampleRequest) -> Floats:
-        """What to add to a row's logits, [vocab]. Forbidding a token by adding -inf leaves a NaN there to be seen."""
-        sampling = request.sampling
-        output = request.history[len(request.history) - request.position :]
-        offsets = np.zeros(self._vocab_size, np.float32)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            token_ids, counts = np.unique(np.array(output, np.int64), return_counts=True)
-            offsets[token_ids] = -sampling.presence_penalty - sampling.frequency_penalty * counts
-        for token_id, bias in sampling.logit_bias:
-            if not 0 <= token_id < self._vocab_size:
-                raise RequestError(f"logit_bias names token {token_id}, but there are {self._vocab_size} tokens")
-            offsets[token_id] += bias
-        held_back = []  # the stop tokens, for as long as it is too early to stop
-        if request.position < sampling.min_tokens:
-            held_back = [token_id for token_id in sampling.stop_ids if 0 <= token_id < self._vocab_size]
-        if sampling.grammar is not None or sampling.allowed_ids or sampling.bad_words:
-            allowed = self._allowed(sequence_id, sampling, output)
-            offsets[~allowed] = -np.inf
-            if np.count_nonzero(allowed) == np.count_nonzero(allowed[held_back]):
-                return offsets  # nothing but a stop is allowed, which wins over min_tokens
-        offsets[held_back] = -np.inf
-        return offsets
-
-    def _allowed(self, sequence_id: SequenceId, sampling: Sampling, output: tuple[int, ...]) -> NDArray[np.bool_]:
-        """Which tokens may follow `output`, as [vocab]."""
-        allowed = self._mask(sampling.allowed_ids) if sampling.allowed_ids else np.ones(self._vocab_size, np.bool_)
-        if sampling.bad_words:
-            allowed &= ~self._mask([word[-1] for word in sampling.bad_words if _ends_with(output, word[:-1])])
-        if sampling.grammar is not None:
-            allowed &= self._grammars.allowed(sequence_id, sampling.grammar, sampling.grammar_start + output)
-        if not allowed.any():
-            raise RequestError("`allowed_token_ids`, `bad_words` and the answer's format leave no token to choose")
-        return allowed
-
-    def _mask(self, token_ids: Sequence[int]) -> NDArray[np.bool_]:
-        """True at the given tokens, as [vocab]. A draft model's vocabulary may end before some of them."""
-        indices = np.array(token_ids, np.int64)
-        mask = np.zeros(self._vocab_size, np.bool_)
-        mask[indices[indices < self._vocab_size]] = True
-        return mask
+    def _output(self, sequence_id: SequenceId, request: SampleRequest) -> tuple[int, ...]:
+        if not request.awaits_token:
+            return tuple(request.known_output)
+        assert self._last is not None
+        return (*request.known_output, self._last.by_sequence[sequence_id])
 
 
 def score(logits: Tensor, token_ids: Sequence[int], num_logprobs: int) -> list[Logprobs]:
     """The logprob of `token_ids[i]` under row i of `logits`, with rank and alternatives. Waits for the device."""
-    chosen = upload(np.array(token_ids, np.int64), logits)
-    all_logprobs = _rank(logits, chosen, num_logprobs).logprobs([num_logprobs] * len(token_ids))
+    chosen = _indices(token_ids, logits.is_cuda)
+    all_logprobs = _rank(logits, chosen, num_logprobs, logits.is_cuda).logprobs([num_logprobs] * len(token_ids))
     ranks = 1 + (logits > logits.gather(1, chosen[:, None])).count_nonzero(dim=1)
     return [replace(logprobs, rank=rank) for logprobs, rank in zip(all_logprobs, ranks.tolist(), strict=True)]
 
 
-def _ends_with(output: tuple[int, ...], token_ids: tuple[int, ...]) -> bool:
-    return not token_ids or output[-len(token_ids) :] == token_ids
+def _indices(values: Sequence[int], on_card: bool) -> Tensor:
+    array = np.array(values, np.int64)
+    return device.upload(array) if on_card else torch.from_numpy(array)
 
 
-def _penalize_repeats(row_logits: Tensor, request: SampleRequest) -> None:
-    penalty = min(max(request.sampling.repetition_penalty, 1 / MAX_FACTOR), MAX_FACTOR)
-    seen = upload(np.array(request.history, np.int64), row_logits)
-    values = row_logits[seen]
-    row_logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-
-
-def _is_on_host(logits: Tensor) -> bool:
-    return logits.is_cpu
-
-
-def _rank(logits: Tensor, token_ids: Tensor, k: int) -> _Ranking:
+def _rank(logits: Tensor, token_ids: Tensor, k: int, on_card: bool) -> _Ranking:
     """The logprobs of each row's given token, and of its k most likely."""
     k = min(k, logits.shape[1])
-    if _is_on_host(logits):
-        top_ids, log_totals = _rank_on_host(logits.numpy(), k)
-    else:
+    if on_card:
         top_ids = logits.topk(k, dim=1).indices
         log_totals = logits.logsumexp(dim=1, keepdim=True)
+    else:
+        top_ids, log_totals = _rank_on_host(logits.numpy(), k)
     logprobs = logits.gather(1, torch.cat([token_ids[:, None], top_ids], dim=1)) - log_totals
     logprobs = logprobs.nan_to_num(MIN_LOGPROB).clamp(MIN_LOGPROB, 0).float()
     return _Ranking(logprobs[:, 0], top_ids, logprobs[:, 1:])

@@ -73,6 +73,7 @@ class Sequence:
         self.stage: Stage | None = None  # while it runs only some layers, in a pipeline
         self._chain = chain
         self._has_run = False  # on the table that it has now
+        self._has_sampled = False  # the same
         self._prompt_logprobs: list[Logprobs] = []
 
     # Keys.
@@ -144,7 +145,7 @@ class Sequence:
     def rewind(self) -> None:
         """Forget all that was computed. The tokens stay."""
         self.num_computed = 0
-        self._has_run = False
+        self._has_run = self._has_sampled = False
         self._prompt_logprobs = []
 
     def schedule(self, num_tokens: int, blocks: tuple[BlockId, ...], previous_row: int | None, num_drafts: int) -> Row:
@@ -155,14 +156,15 @@ class Sequence:
         continues = self._has_run
         self._has_run = True
 
-        sampling = self.request.sampling
+        awaits_token = start == len(self.tokens)
         sample = None
         if end >= len(self.tokens):
-            history = tuple(self.tokens) if sampling.needs_history or num_drafts else ()
-            sample = SampleRequest(sampling, end - len(self.request.prompt), history)
+            position = end - len(self.request.prompt)
+            sample = SampleRequest(self.request.sampling, position, self.tokens, awaits_token, self._has_sampled)
+            self._has_sampled = True
 
         adapter = self.request.adapter
-        if start == len(self.tokens):
+        if awaits_token:
             return Row(self.id, start, _PLACEHOLDER, blocks, sample, previous_row, adapter=adapter, continues=continues)
         return Row(
             self.id,

@@ -10,15 +10,18 @@ import sys
 import threading
 from types import ModuleType, SimpleNamespace
 
+import numpy as np
+import pytest
 import torch
 import triton
 import triton.experimental.gluon  # a first launch imports it, which fails once the language is patched
 import triton.language as tl
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from kvbaton.engine.backends.cuda import delta_net, device, grouped, kernels, paged, quantized
+from kvbaton.engine.sampling import kernels as sampling
 
 GIB = 1 << 30
 aten = torch.ops.aten
@@ -48,8 +51,56 @@ class Graph(TorchDispatchMode):
 
     def replay(self):
         self.machine.num_replays += 1
-        for work in self.work:
-            work()
+        self.machine.note("graph")
+        with _disable_current_modes():
+            for work in self.work:
+                work()
+
+
+class Watch(TorchDispatchMode):
+    """Logs what the host asks of the device: each launch by its name, and "read" for whatever would make it wait."""
+
+    def __init__(self, machine):
+        super().__init__()
+        self.machine, self.log, self.uploaded_bytes = machine, [], 0
+        self._patches = contextlib.ExitStack()
+
+    @property
+    def launches(self):
+        return [name for name in self.log if name != "read"]
+
+    def __enter__(self):
+        def pin(tensor):
+            self.uploaded_bytes += tensor.nbytes
+            with _disable_current_modes():
+                return tensor.clone()
+
+        def noting_a_read(method):
+            def read(*args, **kwargs):
+                if _get_current_dispatch_mode() is self:  # and so not within the interpreter
+                    self.log.append("read")
+                return method(*args, **kwargs)
+
+            return read
+
+        patch = self._patches.enter_context(pytest.MonkeyPatch.context())
+        patch.setattr(self.machine, "note", self.log.append)
+        patch.setattr(torch.Tensor, "pin_memory", pin)
+        for name in ("tolist", "numpy", "cpu"):
+            patch.setattr(torch.Tensor, name, noting_a_read(getattr(torch.Tensor, name)))
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patches.close()
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.overloadpacket.__name__
+        if operation in (aten._local_scalar_dense.default, aten.nonzero.default):
+            self.log.append("read")
+        elif not (operation.is_view or "empty" in name):
+            self.log.append(name)
+        return operation(*args, **kwargs or {})
 
 
 class Machine:
@@ -83,14 +134,17 @@ class Machine:
         class Kernel(interpreter.InterpretedFunction):
             def run(self, *args, **kwargs):
                 def run():
-                    with machine._lock:  # the interpreter's state is global
+                    # The interpreter's state is global, and a GPU does not warn of an overflow.
+                    with machine._lock, np.errstate(all="ignore"):
                         interpreter.InterpretedFunction.run(self, *args, **kwargs)
 
                 machine.launch(self.fn, run)
 
         with self._monkeypatch.context() as patch:
             patch.setattr(interpreter, "_patch_lang", patch_once)
-            for module, name, function in jitted(delta_net, grouped, kernels, paged, quantized, tl, tl.standard):
+            for module, name, function in jitted(
+                delta_net, grouped, kernels, paged, quantized, sampling, tl, tl.standard
+            ):
                 patch.setattr(module, name, Kernel(function.fn))
             try:
                 yield
@@ -105,7 +159,12 @@ class Machine:
             graph.work.append(run)
         else:
             self._loaded.add(kernel)
-            run()
+            self.note(getattr(kernel, "__name__", kernel))
+            with _disable_current_modes():
+                run()
+
+    def note(self, name):
+        """For a `Watch`."""
 
     def _outside_capture(self):
         assert getattr(self._thread, "graph", None) is None, "this cannot be captured"
@@ -128,8 +187,12 @@ class Machine:
 
     def _record_event(self):
         number = len(self.events)
-        self.events.append(SimpleNamespace(synchronize=lambda: self.waited.append(number)))
+        self.events.append(SimpleNamespace(synchronize=lambda: self._wait(number)))
         return self.events[-1]
+
+    def _wait(self, what):
+        self.waited.append(what)
+        self.note("read")
 
     def stream(self, stream):
         return contextlib.nullcontext()
@@ -151,7 +214,7 @@ class Machine:
 
     def synchronize(self):
         self._outside_capture()
-        self.waited.append("device")
+        self._wait("device")
 
     empty_cache = reset_peak_memory_stats = _outside_capture
 

@@ -3,7 +3,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kvbaton.engine.request import Sampling
-from kvbaton.engine.sampling import sampler
+from kvbaton.engine.sampling.sampler import Sampler
 from kvbaton.engine.step import SampleRequest
 
 EOS, OTHER_EOS = 256, 257
@@ -21,8 +21,8 @@ def byte_tokenizer():
 TOKENIZER = byte_tokenizer()
 
 
-def new_sampler():
-    return sampler.Sampler(TOKENIZER.to_str(), VOCAB, frozenset({EOS, OTHER_EOS}))
+def new_sampler(rows_on_card=None):
+    return Sampler(TOKENIZER.to_str(), VOCAB, frozenset({EOS, OTHER_EOS}), rows_on_card)
 
 
 def random_logits(num_rows, seed=0):
@@ -33,23 +33,36 @@ def sample_request(position=0, history=(), **fields):
     return SampleRequest(Sampling(**fields), position, tuple(history))
 
 
-@pytest.fixture(params=["host", "device code on the cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["host", "interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if request.param == "device code on the cpu":
-        monkeypatch.setattr(sampler, "_is_on_host", lambda logits: False)
-    return "cuda" if request.param == "cuda" else "cpu"
+    if request.param != "interpreted":
+        yield request.param
+        return
+    pytest.importorskip("triton")
+    from kvbaton.engine.sampling import kernels
+    from tests.gpu.standins import Machine
+
+    monkeypatch.setattr(kernels, "_PICK_TILE", 1024)  # so that a row has more than one
+    with Machine(monkeypatch).interpreting():
+        yield request.param
+
+
+@pytest.fixture
+def many(device):
+    """How many of that many cases to try. The interpreter is slow."""
+    return lambda count: count // 5 if device == "interpreted" else count
 
 
 @pytest.fixture
 def sample(device):
     """Samples from a copy of the logits, with one sampler for the whole test."""
-    sampler = new_sampler()
+    sampler = new_sampler(None if device == "host" else 2000)
 
     def run(logits, requests):
-        rows = logits.expand(len(requests), -1).to(device).clone(memory_format=torch.contiguous_format)
-        sampled = sampler.sample(rows, list(enumerate(requests)))
+        rows = logits.expand(len(requests), -1).clone(memory_format=torch.contiguous_format)
+        sampled = sampler.sample(rows.cuda() if device == "cuda" else rows, list(enumerate(requests)))
         results = sampled.results()
         for token_id, result in zip(sampled.token_ids.tolist(), results, strict=True):
             assert 0 <= token_id < VOCAB

@@ -32,8 +32,8 @@ def generate(step, seed, grammar=PERSON, **fields):
     return output
 
 
-def test_output_follows_the_schema(sample):
-    for seed in range(8):  # all under one sequence id, so each also finds the last one's matcher out of step
+def test_output_follows_the_schema(sample, many):
+    for seed in range(many(10)):  # all under one sequence id, so each also finds the last one's matcher out of step
         output = generate(sample, seed)
         person = json.loads(TOKENIZER.decode(output))
         assert max(output) <= OTHER_EOS

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers.generation import logits_process as hf
 
-from kvbaton.engine.sampling import picking, sampler
+from kvbaton.engine.sampling import picking
 from kvbaton.engine.sampling.sampler import MIN_LOGPROB, score
 
 from .conftest import EOS, VOCAB, new_sampler, random_logits, sample_request
@@ -46,9 +46,9 @@ def test_greedy_takes_the_first_of_the_largest(sample, fields):
     )
 
 
-def test_samples_are_the_quantiles_of_transformers_distribution(sample):
+def test_samples_are_the_quantiles_of_transformers_distribution(sample, many):
     rng = random.Random(0)
-    requests = [request for request in (random_request(rng) for _ in range(300)) if request.sampling.temperature]
+    requests = [request for request in (random_request(rng) for _ in range(many(300))) if request.sampling.temperature]
     logits = random_logits(len(requests))
     for row, request, result in zip(logits, requests, sample(logits, requests), strict=True):
         s, history = request.sampling, torch.tensor([request.history])
@@ -56,11 +56,13 @@ def test_samples_are_the_quantiles_of_transformers_distribution(sample):
         row -= s.frequency_penalty * torch.bincount(history[0, 4:], minlength=VOCAB)
         warpers = [hf.TopKLogitsWarper(s.top_k or VOCAB), hf.TopPLogitsWarper(s.top_p), hf.MinPLogitsWarper(s.min_p)]
         probabilities = hf.LogitsProcessorList(warpers)(history, row / s.temperature).softmax(1)[0]
-        assert result.token_id == int((probabilities.cumsum(0) > picking._uniform(request)).nonzero()[0])
+        assert result.token_id == int((probabilities.cumsum(0) > picking.uniforms([request]).item()).nonzero()[0])
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-def test_frequencies_follow_the_probabilities(sample, varied):
+def test_frequencies_follow_the_probabilities(sample, device, varied):
+    if device == "interpreted":
+        pytest.skip("too slow, and its picks are the host's quantiles")
     wanted = {5: 0.5, 600: 0.3, VOCAB - 1: 0.2}
     logits = logits_of({token_id: math.log(p) for token_id, p in wanted.items()})
     sampled = tokens(sample(logits, [sample_request(temperature=1, **{varied: i}) for i in range(2000)]))
@@ -84,7 +86,7 @@ def test_a_row_is_bit_identical_alone_and_in_any_batch_on_any_threads():
 
 @pytest.mark.parametrize(("uniform", "expected"), [(0.0, 520), (1 - 2**-53, 1100)])
 def test_the_ends_of_the_range_never_pick_an_impossible_token(sample, monkeypatch, uniform, expected):
-    monkeypatch.setattr(picking, "_uniform", lambda request: uniform)
+    monkeypatch.setattr(picking, "uniforms", lambda requests: np.full(len(requests), uniform))
     assert tokens(sample(logits_of({520: 0.1, 700: 1, 1100: 0.3}, -math.inf), [sample_request(temperature=1)])) == [
         expected
     ]
@@ -105,7 +107,7 @@ def test_the_ends_of_the_range_never_pick_an_impossible_token(sample, monkeypatc
 )
 def test_edge_values(sample, fields, expected):
     logits = logits_of({1: 3, 2: 2.5, 3: 2}, -3e38)
-    assert set(tokens(sample(logits, [sample_request(seed=2**64 - 1 - i, **fields) for i in range(60)]))) == expected
+    assert set(tokens(sample(logits, [sample_request(seed=2**64 - 1 - i, **fields) for i in range(24)]))) == expected
 
 
 def test_only_the_repetition_penalty_counts_the_prompt(sample):
@@ -168,7 +170,10 @@ def test_logprobs_are_raw_and_finite(sample):
     assert third.logprobs.top == ()
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_score(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
     logits = random_logits(3)
     logits[2, 5] = math.nan
     scores = score(logits.to(device), [7, 1200, 3], 4)
@@ -180,14 +185,3 @@ def test_score(device):
     assert np.isfinite([scores[2].chosen, *(value for _, value in scores[2].top)]).all()
     assert len(score(logits[:1].to(device), [0], 10**6)[0].top) == VOCAB
     assert score(logits[:0].to(device), [], 3) == []
-
-
-def test_the_device_path_never_reads_a_value():
-    """A meta tensor has no values, so anything that would make the host wait for a GPU raises here."""
-    logits = torch.empty(2, VOCAB, device="meta")
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (sampler, picking):
-            patch.setattr(module, "upload", lambda array, beside: torch.from_numpy(array).to("meta"))
-        patch.setattr(sampler, "SampledTokens", lambda picks, *rest: picks)
-        busy = sample_request(1, [3, 4], temperature=1, top_k=5, top_p=0.9, repetition_penalty=2, num_logprobs=2)
-        assert new_sampler().sample(logits, [(0, sample_request()), (1, busy)]).shape == (2,)

@@ -1,0 +1,78 @@
+"""What a request adds to the logits of single tokens, and which tokens it rules out. The host works out both."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import RequestError
+from ..request import Sampling
+from ..step import SampleRequest, SequenceId
+from .grammar import Bits, Grammars
+
+
+class RowRules(NamedTuple):
+    biases: list[tuple[int, float]]  # by token id. Holding a token back by -inf leaves a NaN there to be seen
+    allowed: Bits | None  # None allows every token
+
+
+def has_rules(request: SampleRequest) -> bool:
+    sampling = request.sampling
+    if request.position < sampling.min_tokens or sampling.grammar is not None:
+        return True
+    return bool(sampling.logit_bias or sampling.allowed_ids or sampling.bad_words)
+
+
+def rules_read_output(sampling: Sampling) -> bool:
+    return sampling.grammar is not None or bool(sampling.bad_words)
+
+
+class Rules:
+    """All it keeps between steps is a cache of grammar matchers."""
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._vocab_size = vocab_size
+        self._grammars = Grammars(tokenizer_json, vocab_size, eos_ids)
+        self._every_token = np.packbits(np.ones(vocab_size, np.bool_), bitorder="little")
+
+    def of_row(self, sequence_id: SequenceId, request: SampleRequest, output: tuple[int, ...]) -> RowRules:
+        """`output` is needed only if `rules_read_output`. Raises RequestError."""
+        sampling = request.sampling
+        for token_id, _ in sampling.logit_bias:
+            if not 0 <= token_id < self._vocab_size:
+                raise RequestError(f"logit_bias names token {token_id}, but there are {self._vocab_size} tokens")
+        held_back = []  # the stop tokens, for as long as it is too early to stop
+        if request.position < sampling.min_tokens:
+            held_back = [token_id for token_id in sampling.stop_ids if 0 <= token_id < self._vocab_size]
+        allowed = None
+        if sampling.allowed_ids or rules_read_output(sampling):
+            allowed = self._allowed(sequence_id, sampling, output)
+            if held_back and not (allowed & ~self._bits(held_back)).any():
+                held_back = []  # nothing but a stop is allowed, which wins over min_tokens
+        return RowRules([*sampling.logit_bias, *((token_id, -math.inf) for token_id in held_back)], allowed)
+
+    def retire(self, sequence_ids: Iterable[SequenceId]) -> None:
+        for sequence_id in sequence_ids:
+            self._grammars.retire(sequence_id)
+
+    def _allowed(self, sequence_id: SequenceId, sampling: Sampling, output: tuple[int, ...]) -> Bits:
+        allowed = self._bits(sampling.allowed_ids) if sampling.allowed_ids else self._every_token.copy()
+        if sampling.bad_words:
+            allowed &= ~self._bits([word[-1] for word in sampling.bad_words if _ends_with(output, word[:-1])])
+        if sampling.grammar is not None:
+            allowed &= self._grammars.allowed_bits(sequence_id, sampling.grammar, sampling.grammar_start + output)
+        if not allowed.any():
+            raise RequestError("`allowed_token_ids`, `bad_words` and the answer's format leave no token to choose")
+        return allowed
+
+    def _bits(self, token_ids: Sequence[int]) -> Bits:
+        """Set for the given tokens. A draft model's vocabulary may end before some of them."""
+        indices = np.array(token_ids, np.int64)
+        mask = np.zeros(self._vocab_size, np.bool_)
+        mask[indices[indices < self._vocab_size]] = True
+        return np.packbits(mask, bitorder="little")
+
+
+def _ends_with(output: tuple[int, ...], token_ids: tuple[int, ...]) -> bool:
+    return not token_ids or output[-len(token_ids) :] == token_ids
