@@ -57,7 +57,7 @@ def load_runner(
     shard = _plan_shard(checkpoint, config, placement)
     try:
         selection = select_backend(checkpoint.name, shard, config, placement)
-        model = _load_model(checkpoint, selection, open_weights)
+        model = _load_model(checkpoint, config, selection, open_weights)
         pool = _allocate_pool(model, config, placement, allocate)
         runner = _attach_pool(model, pool, config, placement)
         if selection.has_gpu_kernels:
@@ -95,7 +95,9 @@ def _check_options_for_state(checkpoint: Checkpoint, config: Config) -> None:
         raise StartError(f"kv.window is set, but the recurrent state of {checkpoint.name} has no window: remove it")
 
 
-def _load_model(checkpoint: Checkpoint, selection: Selection, open_weights: OpenWeights) -> _LoadedModel:
+def _load_model(
+    checkpoint: Checkpoint, config: Config, selection: Selection, open_weights: OpenWeights
+) -> _LoadedModel:
     layout = selection.layout
     shard = layout.shard
     reader = open_weights(checkpoint, getattr(torch, layout.dtype), shard.rank, shard.num_ranks)
@@ -111,7 +113,8 @@ def _load_model(checkpoint: Checkpoint, selection: Selection, open_weights: Open
     sampler = None
     weights_identity: str | int = shard.rank
     if shard.rank == 0:
-        sampler = Sampler(checkpoint.tokenizer_json, checkpoint.spec.vocab_size, checkpoint.eos_ids)
+        rows_on_card = defaults.max_batch(config, "cuda") if selection.has_gpu_kernels else None
+        sampler = Sampler(checkpoint.tokenizer_json, checkpoint.spec.vocab_size, checkpoint.eos_ids, rows_on_card)
         weights_identity = reader.identity()
     digest = fingerprint(weights_identity, layout, selection.backend.kv_format, calibration_ids)
     return _LoadedModel(selection, decoder, codec, sampler, digest, checkpoint.eos_ids)
