@@ -67,13 +67,10 @@ class DecodeScheduler:
     # Steps.
 
     def can_plan_ahead(self) -> bool:
-        """Whether a step can be planned while another runs: not if it must preempt, or see the last token sampled."""
-        decoding = self._queues.decode
-        if any(sequence.request.sampling.needs_history for sequence in decoding):
-            return False
+        """Whether a step can be planned while another runs: not if it must preempt."""
         if self._job_item_must_yield():
             return False
-        growing = [sequence for sequence in decoding if self._blocks.is_full(sequence)]
+        growing = [sequence for sequence in self._queues.decode if self._blocks.is_full(sequence)]
         return self._blocks.can_all_grow(len(growing))
 
     def plan(self, budget: Budget) -> DecodePlan:
