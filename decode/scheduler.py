@@ -70,8 +70,10 @@ class DecodeScheduler:
         """Whether a step can be planned while another runs: not if it must preempt."""
         if self._job_item_must_yield():
             return False
-        growing = [sequence for sequence in self._queues.decode if self._blocks.is_full(sequence)]
-        return self._blocks.can_all_grow(len(growing))
+        decoding = self._queues.decode
+        if self._blocks.can_all_grow(len(decoding)):  # as it usually is, which spares counting
+            return True
+        return self._blocks.can_all_grow(sum(map(self._blocks.is_full, decoding)))
 
     def plan(self, budget: Budget) -> DecodePlan:
         plan = DecodePlan()
@@ -80,7 +82,7 @@ class DecodeScheduler:
         for sequence in self._queues.decode:  # preemption shortens the queue, but only beyond this point
             if sequence.num_scheduled == sequence.max_slots:
                 continue  # its last token is in flight
-            if not budget.has_time and plan.sequences and plan.sequences[-1].priority.background:
+            if plan.sequences and plan.sequences[-1].priority.background and not budget.has_time:
                 break  # job items only fill the step, though one always runs
             if self._blocks.is_full(sequence):
                 self._make_room_to_grow(sequence, plan)

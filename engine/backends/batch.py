@@ -19,8 +19,8 @@ Indices = NDArray[np.int32]
 class Carried:
     """Tokens that the step before is still sampling on the device: token `targets[i]` is `sampled[sources[i]]`."""
 
-    targets: list[int]
-    sources: list[int]
+    targets: Indices
+    sources: Indices
     sampled: Tensor
 
 
@@ -50,9 +50,10 @@ class Batch:
         """It takes no longer for long contexts than for short ones."""
         counts = [len(row.token_ids) for row in rows]
         assert all(counts), "a row needs tokens"
-        lengths = _array([row.start + len(row.token_ids) for row in rows])
         row_starts = _array([0, *accumulate(counts)])
-        output_counts = [len(row.token_ids) if row.score_ids or _passes_on_residuals(row) else 1 for row in rows]
+        count_array = row_starts[1:] - row_starts[:-1]
+        lengths = _array([row.start for row in rows]) + count_array
+        output_counts = [_num_outputs(row) if row.score_ids or row.stage else 1 for row in rows]
         states = np.empty((len(rows), num_state_blocks), np.int32)
         if num_state_blocks:
             states[:] = [row.blocks[:num_state_blocks] for row in rows]
@@ -63,7 +64,7 @@ class Batch:
             token_ids=_array([token_id for row in rows for token_id in row.token_ids]),
             positions=_runs_up_to(lengths, counts),
             row_starts=row_starts,
-            counts=row_starts[1:] - row_starts[:-1],
+            counts=count_array,
             lengths=lengths,
             widths=(lengths + (block_size - 1)) // block_size,
             outputs=_runs_up_to(row_starts[1:], output_counts),
@@ -95,8 +96,9 @@ class Batch:
         return self.adapters.repeat(self.counts)
 
 
-def _passes_on_residuals(row: Row) -> bool:
-    return row.stage is not None and not row.stage.layers.are_last
+def _num_outputs(row: Row) -> int:
+    passes_on_residuals = row.stage is not None and not row.stage.layers.are_last
+    return len(row.token_ids) if row.score_ids or passes_on_residuals else 1
 
 
 def _runs_up_to(ends: Indices, counts: list[int]) -> Indices:
@@ -108,4 +110,4 @@ def _runs_up_to(ends: Indices, counts: list[int]) -> Indices:
 
 
 def _array(values: list[int]) -> Indices:
-    return np.array(values, np.int32)
+    return np.fromiter(values, np.int32, len(values))

@@ -81,10 +81,10 @@ class ModelRunner:
         step = self._launched.popleft()
         if step.wait is not None:
             step.wait()
-        results = [RowResult()] * step.num_rows
-        if step.sampled is not None:
-            for index, result in zip(step.sampled_rows, step.sampled.results(), strict=True):
-                results[index] = result
+        results = [] if step.sampled is None else step.sampled.results()
+        if len(results) < step.num_rows:
+            by_row = dict(zip(step.sampled_rows, results, strict=True))
+            results = [by_row.get(index, RowResult()) for index in range(step.num_rows)]
         for index, scores in step.scores.items():
             results[index] = replace(results[index], scores=scores)
         return results
@@ -119,15 +119,21 @@ class ModelRunner:
         if any(row.adapter for row in rows):
             adapters = np.array([self._adapter_numbers[row.adapter] for row in rows], np.int32)
             batch = dataclasses.replace(batch, adapters=adapters)
-        carried_from = {index: row.carried_from for index, row in enumerate(rows) if row.carried_from is not None}
-        if not carried_from:
-            return batch
+        carried = self._carried(batch)
+        return batch if carried is None else dataclasses.replace(batch, carried=carried)
+
+    def _carried(self, batch: Batch) -> Carried | None:
+        carried_from = [-1 if row.carried_from is None else row.carried_from for row in batch.rows]
+        if max(carried_from) < 0:
+            return None
         previous = self._launched[-1]
         assert previous.sampled is not None
-        place_of_row = {row: place for place, row in enumerate(previous.sampled_rows)}
-        targets = batch.row_starts[list(carried_from)].tolist()
-        sources = [place_of_row[row] for row in carried_from.values()]
-        return dataclasses.replace(batch, carried=Carried(targets, sources, previous.sampled.token_ids))
+        source_rows = np.fromiter(carried_from, np.int32)
+        is_carried = source_rows >= 0
+        sources = source_rows[is_carried]
+        if len(previous.sampled_rows) < previous.num_rows:
+            sources = np.searchsorted(previous.sampled_rows, sources).astype(np.int32)
+        return Carried(batch.row_starts[:-1][is_carried], sources, previous.sampled.token_ids)
 
     def _select(self, hidden: Tensor, indices: list[int]) -> Tensor:
         """Some rows of `hidden`, given in rising order."""

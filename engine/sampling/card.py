@@ -34,7 +34,8 @@ class CardPicker:
     def pick(self, logits: Tensor, requests: Requests, rules: Mapping[int, RowRules]) -> Tensor:
         settings = self._settings_of(requests)
         masks = {row: each.allowed for row, each in rules.items() if each.allowed is not None}
-        settings[list(masks), Setting.MASK] = range(len(masks))
+        for index, row in enumerate(masks):
+            settings[row, Setting.MASK] = index
         uploaded = device.upload(settings)
         if masks or (settings[:, Setting.COUNTS] != NONE).any():
             uploaded_masks = device.upload(np.stack(list(masks.values()))) if masks else self._no_masks
@@ -53,7 +54,8 @@ class CardPicker:
         samples = [request for _, request in requests]
         sequence_ids = [sequence_id for sequence_id, _ in requests]
         seats, new_rows = self._seats.assign(sequence_ids, [request.continues for request in samples])
-        self._seat({seats[row]: samples[row] for row in new_rows})
+        if new_rows:
+            self._seat({seats[row]: samples[row] for row in new_rows})
         settings = self._settings.take(seats, axis=0)
         (random_rows,) = settings[:, Setting.TEMPERATURE].nonzero()
         settings[random_rows, Setting.UNIFORM] = picking.uniforms([samples[row] for row in random_rows.tolist()])

@@ -56,4 +56,5 @@ def uniforms(requests: Iterable[SampleRequest]) -> NDArray[np.float64]:
         hasher = _EMPTY_HASH.copy()
         hasher.update(_pack_seed_and_position(request.sampling.seed, request.position))
         digests.append(hasher.digest())
-    return np.divide(np.frombuffer(b"".join(digests), "<u8") >> 11, 2**53, dtype=np.float64)
+    numbers: NDArray[np.float64] = (np.frombuffer(b"".join(digests), "<u8") >> 11) / 2**53
+    return numbers

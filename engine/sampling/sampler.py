@@ -73,8 +73,9 @@ class SampledTokens:
             num_logprobs = self._outcome.num_logprobs
             for row, logprobs in zip(num_logprobs, self._ranking.logprobs(num_logprobs.values()), strict=True):
                 results[row] = replace(results[row], logprobs=logprobs)
-        failed_rows = [row for row, token_id in enumerate(self._picks) if token_id == FAILED]
-        for row, error in (dict.fromkeys(failed_rows, _NOTHING_TO_PICK) | self._outcome.errors).items():
+        if FAILED in self._picks:
+            results = [RowResult(error=_NOTHING_TO_PICK) if each.token_id == FAILED else each for each in results]
+        for row, error in self._outcome.errors.items():
             results[row] = RowResult(error=error)
         return results
 
@@ -110,8 +111,10 @@ class Sampler:
         """Sample one token from each row of `logits`, [n, vocab] in fp32, which may be overwritten."""
         if not self._on_card:
             logits = logits.cpu()
-        wanted = [request.sampling.num_logprobs for _, request in requests]
-        num_logprobs = {row: count for row, count in enumerate(wanted) if count is not None}
+        num_logprobs = {}  # by row, for the rows that want logprobs
+        for row, (_, request) in enumerate(requests):
+            if request.sampling.num_logprobs is not None:
+                num_logprobs[row] = request.sampling.num_logprobs
         ranked_rows = _indices(list(num_logprobs), self._on_card) if num_logprobs else None
         unedited = None if ranked_rows is None else logits[ranked_rows]  # a copy
 

@@ -4,7 +4,7 @@ import importlib.util
 import pytest
 import torch
 
-from kvbaton.engine.backends.cuda import device
+from kvbaton.engine.backends.cuda import device, graphs
 from tests.checkpoints import tiny_checkpoint
 
 # Triton has no build for macOS.
@@ -28,6 +28,8 @@ def restore_torch_threads():
 def machine(monkeypatch):
     from .standins import Machine
 
+    # Each capture is an interpreted step, so only the tests of mixed graphs ask for those.
+    monkeypatch.setattr(graphs, "_MIXED_TOKENS", ())
     machine = Machine(monkeypatch)
     with machine.interpreting():
         yield machine

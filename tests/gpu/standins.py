@@ -246,8 +246,11 @@ class Machine:
         assert k.shape[1] % 256 == 0 and type(max_seqlen_q) is type(max_seqlen_k) is int
         _check_indices(cu_seqlens_k, len(block_table) + 1)
         lengths = cu_seqlens_k.diff()
-        assert cu_seqlens_q.diff().max() <= max_seqlen_q and lengths.max() <= max_seqlen_k
-        return self._flash("varlen 2", q, k, v, cu_seqlens_q, lengths, block_table, **scoring)
+
+        def check():
+            assert cu_seqlens_q.diff().max() <= max_seqlen_q and lengths.max() <= max_seqlen_k
+
+        return self._flash("varlen 2", q, k, v, cu_seqlens_q, lengths, block_table, check, **scoring)
 
     def _with_kvcache_2(self, q, k_cache, v_cache, *, cache_seqlens, block_table, **scoring):
         assert k_cache.shape[1] % 256 == 0 and q.dim() == 4
@@ -258,14 +261,17 @@ class Machine:
     def _varlen_4(self, q, k, v, *, cu_seqlens_q, seqused_k, page_table, window_size, **scoring):
         for tensor in (q, k, v):  # or else it silently copies the tensor, which here is the whole pool
             assert tensor.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in tensor.stride()[:-1])
-        last_pages = page_table.gather(1, (seqused_k[:, None].long() - 1) // k.shape[1])
-        assert v[last_pages].isfinite().all(), "the unused rows of a last page must be finite"
-        left = -1 if window_size[0] is None else window_size[0]
-        return self._flash(
-            "varlen 4", q, k, v, cu_seqlens_q, seqused_k, page_table, window_size=(left, 0), **scoring
-        ), None
 
-    def _flash(self, name, q, k, v, starts, lengths, tables, *, softmax_scale, causal, window_size):
+        def check():
+            last_pages = page_table.gather(1, (seqused_k[:, None].long() - 1) // k.shape[1])[cu_seqlens_q.diff() > 0]
+            assert v[last_pages].isfinite().all(), "the unused rows of a last page must be finite"
+
+        window_size = (-1 if window_size[0] is None else window_size[0], 0)
+        arguments = (q, k, v, cu_seqlens_q, seqused_k, page_table, check)
+        return self._flash("varlen 4", *arguments, window_size=window_size, **scoring), None
+
+    def _flash(self, name, q, k, v, starts, lengths, tables, check=lambda: None, *, softmax_scale, causal, window_size):
+        """As in the real kernels, a row may have no queries, and a query of no row gets whatever was in memory."""
         window = None if window_size[0] < 0 else window_size[0] + 1
         assert causal and q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
         assert (
@@ -279,9 +285,12 @@ class Machine:
 
         def run():
             self.flash_calls.append(name)
-            assert starts[0] == 0 and starts[-1] == len(q) and 0 <= tables.min() <= tables.max() < len(k)
-            with _disable_current_modes():
-                out.copy_(dense_attention(q, k, v, starts, lengths, tables, window, softmax_scale))
+            check()
+            assert 0 <= starts[0] <= starts[-1] <= len(q) and 0 <= tables.min() <= tables.max() < len(k)
+            owned = slice(starts[0], starts[-1])
+            out.fill_(torch.nan)[owned] = dense_attention(
+                q[owned], k, v, starts, lengths, tables, window, softmax_scale
+            )
 
         self.launch(name, run)
         return out
@@ -298,7 +307,7 @@ def dense_attention(queries, keys, values, starts, lengths, tables, window, scal
         seen = torch.arange(max(0, length - len(query) + 1 - (window or length)), length, device=queries.device)
         where = table[seen // block_size].long(), seen % block_size
         key, value = (cache[where].float().repeat_interleave(group, dim=1) for cache in (keys, values))
-        distance = seen[-len(query) :, None] - seen
+        distance = seen[len(seen) - len(query) :, None] - seen
         scores = torch.einsum("qhd,khd->hqk", query.float(), key) * (scale or query.shape[2] ** -0.5)
         scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
         found.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), value))

@@ -24,8 +24,8 @@ from ..routing import route
 from ..views import kv_view, states_view
 from . import delta_net, device, grouped, kernels, paged, quantized
 from .attention import AttentionKernels
-from .graphs import Graphs
-from .inputs import Inputs, count_singles, stage
+from .graphs import GraphLimits, Graphs
+from .inputs import Inputs, Overlap, count_singles, stage
 from .tables import Tables
 
 
@@ -33,6 +33,7 @@ from .tables import Tables
 class _Step:
     inputs: Inputs
     rotations: dict[RopeSpec, Tensor]  # each is [tokens, cosines then sines] in float32
+    overlap: Overlap | None
 
 
 class CudaBackend:
@@ -80,11 +81,10 @@ class CudaBackend:
         if self._capture is not None:
             self._graphs = self._capture()
 
-    def capture(self, forward: Callable[[_Step], Tensor], max_batch: int, max_length: int) -> None:
-        """From now on, replay graphs for steps that only decode. A group's ranks must all call at once."""
-        self._capture = partial(
-            Graphs, lambda inputs: forward(self._prepare(inputs)), self._layout, max_batch, max_length
-        )
+    def capture(self, forward: Callable[[_Step], Tensor], max_batch: int, chunk_tokens: int, max_length: int) -> None:
+        """From now on, replay graphs for the steps that they hold. A group's ranks must all call at once."""
+        limits = GraphLimits(max_batch, chunk_tokens, max_length)
+        self._capture = partial(Graphs, lambda inputs: forward(self._prepare(inputs)), self._layout, limits)
         self._graphs = self._capture()
 
     def embed(self, step: _Step, embedding: Embedding[Weight]) -> Tensor:
@@ -186,6 +186,8 @@ class CudaBackend:
         for attend, rows in ((attend_singles, inputs.singles), (attend_chunks, inputs.chunks)):
             if len(rows.lengths):
                 attended.append(attend(queries[rows.tokens], keys, values, rows, spec).flatten(1))
+        if step.overlap is not None:
+            return step.overlap.join(*attended)
         return torch.cat(attended) if len(attended) > 1 else attended[0]
 
     def keep_outputs(self, step: _Step, residual: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -229,7 +231,8 @@ class CudaBackend:
 
     def _prepare(self, inputs: Inputs) -> _Step:
         self._group_by_adapter(inputs.adapters)
-        return _Step(inputs, {rope: rotary.table(inputs.positions) for rope, rotary in self._rotaries.items()})
+        rotations = {rope: rotary.table(inputs.positions) for rope, rotary in self._rotaries.items()}
+        return _Step(inputs, rotations, inputs.find_overlap())
 
     def _group_by_adapter(self, adapters: Tensor) -> None:
         if self._low_ranks:

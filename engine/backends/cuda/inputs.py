@@ -5,7 +5,13 @@ The rows are attended to in two parts, as they want different tiles:
     tokens   | singles: the leading rows of one token | chunks: all the other rows | padding |
 
 A shape may be larger than its batch. A padding token is token 0 at position 0, and writes no KV. A padding row has no
-state, and sees one slot of block 0.
+state, and sees at most one slot of block 0.
+
+A graph cannot know where the singles end, so there the parts *overlap*. The singles take as many tokens as there could
+be of them, the chunks take all, and each part's `starts` say which are really its own:
+
+    singles  | own         | - - - - - |
+    chunks   | - - - - - - | own                     | - - - - - |
 """
 
 import math
@@ -14,6 +20,7 @@ from itertools import accumulate
 from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..batch import Batch, Indices
@@ -36,6 +43,7 @@ class Shape(NamedTuple):
     most_chunk_tokens: int
     num_outputs: int
     width: int  # of the tables
+    parts_overlap: bool = False
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
@@ -44,10 +52,14 @@ class Shape(NamedTuple):
             num_tokens=len(batch.token_ids),
             num_singles=num_singles,
             num_chunks=len(batch.rows) - num_singles,
-            most_chunk_tokens=int(batch.counts[num_singles:].max(initial=0)),
+            most_chunk_tokens=max(batch.counts[num_singles:].tolist(), default=0),
             num_outputs=len(batch.outputs),
             width=int(batch.widths.max()),
         )
+
+    @property
+    def first_chunk_token(self) -> int:
+        return 0 if self.parts_overlap else self.num_singles
 
     @property
     def first_chunk_table(self) -> int:
@@ -79,12 +91,26 @@ class GroupInputs:
     chunks: Rows
 
 
+class Overlap(NamedTuple):
+    """Which tokens are whose, where the parts overlap. Each is [tokens, 1]."""
+
+    is_single: Tensor
+    is_padding: Tensor
+
+    def join(self, singles: Tensor, chunks: Tensor) -> Tensor:
+        """Both parts' results, in place of the chunks'. Padding gets zeros, so that it all chooses the same experts."""
+        leading = chunks[: len(singles)]
+        torch.where(self.is_single, singles, leading, out=leading)
+        return chunks.masked_fill_(self.is_padding, 0)
+
+
 class _Buffer(NamedTuple, Generic[_T]):
     """The size of each array in the buffer, or a view of each."""
 
     token_ids: _T
     positions: _T
     adapters: _T
+    carried: _T  # the targets, then the sources
     blocks: _T
     outputs: _T
     row_starts: _T
@@ -117,6 +143,7 @@ class Inputs:
             table_memory = self._buffer.new_empty(math.prod(table_sizes))
         self._tables = table_memory[: math.prod(table_sizes)].view(table_sizes)
         self._seats = views.seats
+        self._carried = views.carried
 
         self.token_ids = views.token_ids
         self.positions = views.positions
@@ -135,8 +162,16 @@ class Inputs:
         device.upload(self._packed, into=self._buffer)
         tables.gather(self._seats, into=self._tables)
         if batch.carried is not None:
-            targets, sources = device.upload(np.array([batch.carried.targets, batch.carried.sources], np.int64))
-            self.token_ids[targets] = batch.carried.sampled[sources].int()
+            targets, sources = self._carried[:, : len(batch.carried.targets)].unbind()
+            self.token_ids.index_put_((targets,), batch.carried.sampled.index_select(0, sources).int())
+
+    def find_overlap(self) -> Overlap | None:
+        """It reads no value, so a graph can capture it."""
+        if not self._shape.parts_overlap:
+            return None
+        tokens = torch.arange(self._shape.num_tokens, device=self._buffer.device)[:, None]
+        starts = self.groups[0].chunks.starts
+        return Overlap(tokens[: self._shape.num_singles] < starts[0], tokens >= starts[-1])
 
     def _group(self, views: _Buffer[Tensor], group: int) -> GroupInputs:
         shape = self._shape
@@ -149,7 +184,7 @@ class Inputs:
             tables=self._tables[group, : shape.num_singles],
         )
         chunks = Rows(
-            tokens=slice(shape.num_singles, None),
+            tokens=slice(shape.first_chunk_token, None),
             most_tokens=shape.most_chunk_tokens,
             starts=views.chunk_starts,
             lengths=views.chunk_lengths,
@@ -163,7 +198,8 @@ class Inputs:
         host.blocks[:] = host.states[:] = _NOWHERE
         host.seats[:] = PADDING_SEAT
         host.single_starts[:] = host.single_sums[:] = np.arange(len(host.single_starts))
-        host.single_lengths[:] = 1
+        host.chunk_sums[:] = np.arange(len(host.chunk_sums))
+        host.single_lengths[:] = host.chunk_lengths[:] = 1
 
     def _write_tokens(self, batch: Batch, blocks: Indices) -> None:
         host = self._on_host
@@ -174,6 +210,8 @@ class Inputs:
         host.outputs[: len(batch.outputs)] = batch.outputs
         if batch.adapters is not None:
             host.adapters[:num_tokens] = batch.token_adapters
+        if batch.carried is not None:
+            host.carried[:, : len(batch.carried.targets)] = batch.carried.targets, batch.carried.sources
 
     def _write_rows(self, batch: Batch, seats: Indices) -> None:
         host = self._on_host
@@ -190,11 +228,14 @@ class Inputs:
             host.seats[self._shape.first_chunk_table :][:num_chunks] = seats[num_singles:]
             host.chunk_lengths[:num_chunks] = batch.lengths[num_singles:]
             host.chunk_lengths.cumsum(out=host.chunk_sums[1:])
-            _write_starts(host.chunk_starts, batch.row_starts[num_singles:] - num_singles)
+            _write_starts(host.chunk_starts, batch.row_starts[num_singles:] - self._shape.first_chunk_token)
+            _write_starts(host.single_starts, batch.row_starts[: num_singles + 1])
 
 
 def count_singles(batch: Batch) -> int:
     """Row r starts at token r exactly when every row before it has one token."""
+    if len(batch.token_ids) == len(batch.rows):
+        return len(batch.rows)
     return int(np.count_nonzero(batch.row_starts == np.arange(len(batch.row_starts)))) - 1
 
 
@@ -211,6 +252,7 @@ def _sizes(shape: Shape, num_groups: int, num_state_blocks: int) -> _Buffer[tupl
         token_ids=(shape.num_tokens,),
         positions=(shape.num_tokens,),
         adapters=(shape.num_tokens,),
+        carried=(2, _aligned(num_rows)),
         blocks=(num_groups, _aligned(shape.num_tokens)),
         outputs=(shape.num_outputs,),
         row_starts=(num_rows + 1,),

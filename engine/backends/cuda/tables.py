@@ -26,7 +26,8 @@ class Tables:
         sequence_ids = [row.sequence_id for row in batch.rows]
         seat_list, new_rows = self._seats.assign(sequence_ids, [row.continues for row in batch.rows])
         seats = np.array(seat_list, np.int32)
-        self._widths[seats[new_rows]] = 0
+        for row in new_rows:
+            self._widths[seat_list[row]] = 0
         self._append(batch, seats)
         return seats
 
@@ -54,25 +55,22 @@ class Tables:
         self._by_group = on_device.permute(2, 0, 1)
 
     def _append(self, batch: Batch, seats: Indices) -> None:
-        filled = self._widths[seats]
-        (short_rows,) = np.nonzero(batch.widths > filled)
-        if not len(short_rows):
-            return
-        seat_size = self._on_host[0].size
+        (short_rows,) = (batch.widths > self._widths[seats]).nonzero()
         places: list[int] = []
         blocks: list[int] = []
-        for row, seat, first in zip(
-            short_rows.tolist(), seats[short_rows].tolist(), filled[short_rows].tolist(), strict=True
-        ):
-            gained = batch.entries(row, first)
-            first_place = seat * seat_size + first * self._num_groups
+        for row in short_rows.tolist():
+            seat = seats.item(row)
+            filled = self._widths.item(seat)
+            gained = batch.entries(row, filled)
+            first_place = (seat * self._on_host.shape[1] + filled) * self._num_groups
             places += range(first_place, first_place + len(gained))
             blocks += gained
-        self._widths[seats[short_rows]] = batch.widths[short_rows]
-        changes = np.array([places, blocks], np.int32)
-        self._on_host.put(*changes)
-        uploaded_places, uploaded_blocks = device.upload(changes)
-        self._entries[uploaded_places] = uploaded_blocks
+            self._widths[seat] = batch.widths[row]
+        if places:
+            changes = np.array([places, blocks], np.int32)
+            self._on_host.put(*changes)
+            uploaded_places, uploaded_blocks = device.upload(changes).unbind()
+            self._entries.index_put_((uploaded_places,), uploaded_blocks)
 
 
 def _power_of_two(at_least: int) -> int:
