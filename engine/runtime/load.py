@@ -201,4 +201,5 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
 def _capture_graphs(model: _LoadedModel, info: RunnerInfo, config: Config) -> None:
     max_model_len = config.max_model_len or model.selection.layout.shard.model.max_positions
     max_length = min(max_model_len, info.num_blocks * info.block_size)
-    cast("CudaBackend", model.selection.backend).capture(model.decoder.forward, info.max_batch, max_length)
+    backend = cast("CudaBackend", model.selection.backend)
+    backend.capture(model.decoder.forward, info.max_batch, info.chunk_tokens, max_length)
