@@ -4,7 +4,8 @@
     python benchmarks/gpu.py --tiny --device cpu    # only shows that this script works
 
 The model has Llama-3-8B's shape and random weights, so nothing is downloaded. The default batches need a 40 GB GPU.
-Each figure is the best of three rounds.
+Each figure is the best of three rounds. The second table has what serving adds to greedy rows of equal length, for the
+largest batch: each case's step, and how much of that the host spends in launching it.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -30,6 +32,8 @@ from kvbaton.engine.runtime.runner import ModelRunner
 from kvbaton.engine.step import Row, SampleRequest, StepPlan
 
 GREEDY = SampleRequest(Sampling(), 0)
+TOP_P = Sampling(temperature=0.8, top_p=0.9)
+PENALIZED = Sampling(temperature=0.8, top_p=0.9, frequency_penalty=0.5, repetition_penalty=1.1)
 BANDWIDTH_TARGET, MATRIX_TARGET = 0.8, 0.6  # of decode at batch 1, and of prefill
 THETA, MAX_POSITIONS, LARGEST_BLOCK = 5e5, 16384, 256
 
@@ -40,6 +44,7 @@ class Scale:
     prompts: tuple[int, ...]  # the lengths that are prefilled
     context: int  # where decoding starts
     num_steps: int
+    chunks: tuple[int, ...]  # the sizes that run beside decoding rows
     side: int  # of the square matrices that find the ceilings
 
 
@@ -50,8 +55,18 @@ def llama(vocab: int, hidden: int, mlp: int, heads: int, kv_heads: int, layers: 
     return ModelSpec(vocab, MAX_POSITIONS, hidden, specs, tensor_table(vocab, hidden, specs), norm_eps=1e-5)
 
 
-FULL = Scale(llama(128256, 4096, 14336, 32, 8, 32), prompts=(2048, 8192), context=1024, num_steps=128, side=8192)
-TINY = Scale(llama(256, 64, 128, 4, 2, 2), prompts=(24,), context=8, num_steps=8, side=128)
+LLAMA_8B = llama(128256, 4096, 14336, 32, 8, 32)
+FULL = Scale(LLAMA_8B, prompts=(2048, 8192), context=1024, num_steps=128, chunks=(64, 512), side=8192)
+TINY = Scale(llama(256, 64, 128, 4, 2, 2), prompts=(24,), context=8, num_steps=8, chunks=(6,), side=128)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The same rows in step after step."""
+
+    contexts: list[int]  # where each row starts to decode
+    sampling: Sampling = GREEDY.sampling
+    chunk: int = 0  # the tokens of one more row, which is a new prompt in every step
 
 
 class GivenWeights(dict):
@@ -149,7 +164,7 @@ def time_transformers(scale: Scale, tokens: torch.Tensor, options: argparse.Name
 
 def load(scale: Scale, weights: GivenWeights, options: argparse.Namespace) -> ModelRunner:
     max_batch, device = max(options.batches), options.device
-    num_tokens = max(max_batch * (scale.context + scale.num_steps + LARGEST_BLOCK), max(scale.prompts) + LARGEST_BLOCK)
+    num_tokens = max_batch * (scale.context + scale.num_steps + LARGEST_BLOCK) + max(scale.prompts) + LARGEST_BLOCK
     memory = num_tokens * token_bytes(scale.spec)
     config = Config(
         model="random", dtype="bfloat16", attention=options.attention, max_batch=max_batch, kv={"memory": memory}
@@ -160,19 +175,23 @@ def load(scale: Scale, weights: GivenWeights, options: argparse.Namespace) -> Mo
     return load_runner(checkpoint, config, placement, allocate, lambda *_: weights)
 
 
-def run(runner: ModelRunner, plans: list[StepPlan]) -> None:
-    """As a worker does, with as many steps in flight as the runner takes."""
+def run(runner: ModelRunner, plans: list[StepPlan]) -> float:
+    """As a worker does, with as many steps in flight as the runner takes. Returns the seconds spent in launching."""
     ahead = runner.info.depth - 1
+    launching = 0.0
     for index in range(len(plans) + ahead):
         if index < len(plans):
+            start = time.perf_counter()
             runner.launch(plans[index])
+            launching += time.perf_counter() - start
         if index >= ahead:
             runner.collect()
+    return launching
 
 
-def table(runner: ModelRunner, row: int, length: int) -> tuple[int, ...]:
-    width = -(-length // runner.info.block_size)
-    return tuple(range(row * width, (row + 1) * width))
+def tables(runner: ModelRunner, *lengths: int) -> list[tuple[int, ...]]:
+    ends = accumulate((-(-length // runner.info.block_size) for length in lengths), initial=0)
+    return [tuple(range(start, end)) for start, end in pairwise(ends)]
 
 
 def prefill_plans(runner: ModelRunner, prompt: list[int], blocks: tuple[int, ...]) -> list[StepPlan]:
@@ -183,16 +202,42 @@ def prefill_plans(runner: ModelRunner, prompt: list[int], blocks: tuple[int, ...
     ]
 
 
-def time_decode(runner: ModelRunner, scale: Scale, prompts: list[list[int]], device: str) -> float:
-    tables = [table(runner, row, scale.context + scale.num_steps) for row in range(len(prompts))]
-    for prompt, blocks in zip(prompts, tables, strict=True):
-        run(runner, prefill_plans(runner, prompt[: scale.context], blocks))
-    plans = []
-    for step in range(scale.num_steps):
-        carries = step > 0 and runner.info.depth > 1
-        rows = (Row(r, scale.context + step, (1,), b, GREEDY, r if carries else None) for r, b in enumerate(tables))
-        plans.append(StepPlan(tuple(rows)))
-    return best_seconds(partial(run, runner, plans), device) / scale.num_steps
+def time_steps(runner: ModelRunner, traffic: Traffic, prompts: list[list[int]], num_steps: int) -> tuple[float, float]:
+    """The seconds of one step, and of launching it."""
+    *all_blocks, chunk_blocks = tables(runner, *(context + num_steps for context in traffic.contexts), traffic.chunk)
+    histories = [prompt[:context] for prompt, context in zip(prompts, traffic.contexts, strict=False)]
+    for history, blocks in zip(histories, all_blocks, strict=True):
+        run(runner, prefill_plans(runner, history, blocks))
+
+    def decoding_row(index: int, step: int) -> Row:
+        continues = step > 0
+        is_carried = continues and runner.info.depth > 1
+        history = [*histories[index], *[1] * (step - is_carried)] if traffic.sampling.has_penalty else ()
+        sample = SampleRequest(traffic.sampling, step, history, is_carried, continues)
+        start = traffic.contexts[index] + step
+        return Row(index, start, (1,), all_blocks[index], sample, index if is_carried else None, continues=continues)
+
+    chunks = [Row(len(histories), 0, tuple(prompts[0][: traffic.chunk]), chunk_blocks)] if traffic.chunk else []
+    plans = [
+        StepPlan((*(decoding_row(index, step) for index in range(len(histories))), *chunks))
+        for step in range(num_steps)
+    ]
+    launching: list[float] = []
+    whole = best_seconds(lambda: launching.append(run(runner, plans)), runner.pool.device.type)
+    return whole / num_steps, min(launching) / num_steps
+
+
+def serving_cases(scale: Scale, batch: int) -> dict[str, Traffic]:
+    even = [scale.context] * batch
+    longest = min(max(scale.prompts), scale.context * (batch + 1) // 2)
+    others = (scale.context * batch - longest) // max(batch - 1, 1)  # so that the same KV is read in all
+    cases = {
+        "greedy": Traffic(even),
+        "top-p": Traffic(even, TOP_P),
+        "top-p and penalties": Traffic(even, PENALIZED),
+        f"ragged, with one row of {longest:,} tokens": Traffic([longest, *[others] * (batch - 1)]),
+    }
+    return cases | {f"mixed, with a chunk of {size}": Traffic(even[1:], chunk=size) for size in scale.chunks}
 
 
 def main() -> None:
@@ -216,7 +261,7 @@ def main() -> None:
     their_prefill, their_decode, their_logits, weights = time_transformers(scale, tokens, options)
     gc.collect()
     runner, prompts = load(scale, weights, options), tokens.tolist()
-    (check,) = prefill_plans(runner, prompts[0][: scale.context], table(runner, 0, scale.context))
+    (check,) = prefill_plans(runner, prompts[0][: scale.context], *tables(runner, scale.context))
     error = (runner.logits(check)[0] - their_logits).norm() / their_logits.norm()
     print(
         f"{runner.info.backend}, whose logits differ from transformers' by {error:.1%}", *runner.info.notices, sep="\n"
@@ -228,15 +273,21 @@ def main() -> None:
 
     print("\n| Case | Tokens/s | Of the ceiling | Target | transformers | Ratio |\n|---|---|---|---|---|---|")
     for batch, theirs in zip(options.batches, their_decode, strict=True):
-        ours = time_decode(runner, scale, prompts[:batch], device)
+        ours, _ = time_steps(runner, Traffic([scale.context] * batch), prompts, scale.num_steps)
         share = decode_bytes(spec, batch * (scale.context + scale.num_steps / 2)) / ours / bandwidth
         target = BANDWIDTH_TARGET if batch == 1 else None
         report(f"decode, batch {batch} (bandwidth)", batch, ours, theirs, share, target)
     for length, theirs in zip(scale.prompts, their_prefill, strict=True):
-        plans = prefill_plans(runner, prompts[0][:length], table(runner, 0, length))
+        plans = prefill_plans(runner, prompts[0][:length], *tables(runner, length))
         ours = best_seconds(partial(run, runner, plans), device)
         share = prefill_flops(spec, length) / ours / flops
         report(f"prefill, {length:,} tokens (matrix rate)", length, ours, theirs, share, MATRIX_TARGET)
+
+    batch = max(options.batches)
+    print(f"\n| Step of {batch} rows | ms | Launching, ms |\n|---|---|---|")
+    for case, traffic in serving_cases(scale, batch).items():
+        whole, launching = time_steps(runner, traffic, prompts, scale.num_steps)
+        print(f"| {case} | {1000 * whole:.2f} | {1000 * launching:.2f} |")
 
 
 if __name__ == "__main__":
