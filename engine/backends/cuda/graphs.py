@@ -1,84 +1,129 @@
-"""CUDA graphs for steps that only decode, which would otherwise wait for Python to launch some 300 kernels.
+"""CUDA graphs for whole steps, which would otherwise wait for Python to launch some 400 kernels.
 
-A graph has a fixed number of rows and a fixed width of block table, and reads its inputs from a buffer of its own.
-A batch takes the smallest graph that holds it. A padding row is token 0 at position 0: it reads one slot of block 0,
-writes no KV or state, and no operation mixes rows, so even a NaN that it finds stays in a result that is
-thrown away.
+A graph has a fixed shape, and reads its inputs from a buffer of its own. A batch takes the smallest graph that holds
+it, and inputs.py pads it. No operation mixes tokens of different rows, so even a NaN that padding finds stays in a
+result that is thrown away. Attention is captured with the rest: it reads each row's bounds on the device, and a row
+without tokens costs it only programs that return at once.
 
-Widths come in several sizes because attention splits the keys among programs by the table's width.
+Widths come in several sizes because attention splits the keys among programs by the table's width. It does so by the
+number of rows too, which is why a step with few singles has graphs of its own.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import product, starmap
 from typing import NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
+from ...kv.keys import num_blocks_for
 from ...kv.layout import KvLayout
 from ..batch import Batch
 from . import device
-from .inputs import Inputs, stage
+from .inputs import Inputs, Shape
+from .tables import Tables
 
+# For steps that only decode.
 _NUM_ROWS = (1, 2, 4, 8, 16, 32, 48, *range(64, 513, 32))
 _LENGTHS = (2048, 8192, 32768, 131072, 1 << 20)
+# For steps with chunks. Large matrix products take their tokens 128 at a time, so this padding costs them little.
+_MIXED_TOKENS = (32, 64, *range(128, 2561, 128))
+_MIXED_SINGLES = (16, 512)
+_MIXED_LENGTHS = (8192, 1 << 20)
+_MAX_CHUNKS = 8
 
 
-class _Shape(NamedTuple):
-    num_rows: int
-    table_width: int
+class GraphLimits(NamedTuple):
+    """Of the steps that a worker plans."""
+
+    max_batch: int
+    chunk_tokens: int
+    max_length: int
+
+
+class Graph(NamedTuple):
+    inputs: Inputs
+    captured: device.CapturedGraph
+
+    def run(self, batch: Batch, tables: Tables) -> Tensor:
+        self.inputs.fill(batch, tables)
+        self.captured.replay()
+        return self.captured.result[: len(batch.outputs)]
+
+
+class _DecodingShapes:
+    def __init__(self, limits: GraphLimits, block_size: int) -> None:
+        self._row_counts = _up_to(limits.max_batch, _NUM_ROWS)
+        self._widths = _widths(limits.max_length, _LENGTHS, block_size)
+
+    def __iter__(self) -> Iterator[Shape]:
+        return starmap(self._shape, product(self._row_counts, self._widths))
+
+    def round_up(self, needed: Shape) -> Shape:
+        return self._shape(_round_up(needed.num_singles, self._row_counts), _round_up(needed.width, self._widths))
+
+    def _shape(self, num_rows: int, width: int) -> Shape:
+        return Shape(num_rows, num_rows, num_chunks=0, most_chunk_tokens=0, num_outputs=num_rows, width=width)
+
+
+class _MixedShapes:
+    def __init__(self, limits: GraphLimits, block_size: int) -> None:
+        most_tokens = limits.max_batch - 1 + limits.chunk_tokens
+        self._token_counts = _up_to(most_tokens, _MIXED_TOKENS) if limits.chunk_tokens > 1 else []
+        self._single_counts = _up_to(limits.max_batch, _MIXED_SINGLES)
+        self._widths = _widths(limits.max_length, _MIXED_LENGTHS, block_size)
+        self._num_chunks = min(limits.max_batch, _MAX_CHUNKS)
+
+    def __iter__(self) -> Iterator[Shape]:
+        return starmap(self._shape, product(self._token_counts, self._single_counts, self._widths))
+
+    def round_up(self, needed: Shape) -> Shape | None:
+        has_scored_row = needed.num_outputs > needed.num_singles + needed.num_chunks
+        if has_scored_row or needed.num_chunks > self._num_chunks:
+            return None
+        num_tokens = _round_up(needed.num_tokens, self._token_counts)
+        num_singles = _round_up(needed.num_singles, self._single_counts)
+        return self._shape(num_tokens, num_singles, _round_up(needed.width, self._widths))
+
+    def _shape(self, num_tokens: int, num_singles: int, width: int) -> Shape:
+        num_singles = min(num_singles, num_tokens)
+        num_outputs = min(num_singles + self._num_chunks, num_tokens - 1)  # some chunk has a token that is no output
+        return Shape(num_tokens, num_singles, self._num_chunks, num_tokens, num_outputs, width, parts_overlap=True)
 
 
 class Graphs:
     """Every graph is captured in the constructor, so no request ever waits for a capture."""
 
-    def __init__(self, forward: Callable[[Inputs], Tensor], layout: KvLayout, max_batch: int, max_length: int) -> None:
-        self._block_size = block_size = layout.block_size
-        self._row_counts = sorted({min(count, max_batch) for count in _NUM_ROWS})
-        self._widths = sorted({-(-min(length, max_length) // block_size) for length in _LENGTHS})
-        largest_first = [_Shape(count, width) for count in self._row_counts[::-1] for width in self._widths[::-1]]
-        empty = _empty_batch(layout)
-        self._inputs = {shape: self._stage(empty, shape, into=None) for shape in largest_first}
-        captured = device.capture(partial(forward, inputs) for inputs in self._inputs.values())
-        self._captured = dict(zip(largest_first, captured, strict=True))
+    def __init__(self, forward: Callable[[Inputs], Tensor], layout: KvLayout, limits: GraphLimits) -> None:
+        self._decoding = _DecodingShapes(limits, layout.block_size)
+        self._mixed = _MixedShapes(limits, layout.block_size)
+        largest_first = sorted({*self._decoding, *self._mixed}, reverse=True)
+        num_entries = layout.num_groups * max(shape.num_tables * shape.width for shape in largest_first)
+        table_memory = torch.zeros(num_entries, dtype=torch.int32, device=device.DEVICE)
+        inputs = [Inputs(shape, layout.num_groups, layout.num_state_blocks, table_memory) for shape in largest_first]
+        captured = device.capture(partial(forward, each) for each in inputs)
+        self._graphs = dict(zip(largest_first, map(Graph, inputs, captured), strict=True))
 
-    def holds(self, batch: Batch) -> bool:
-        _, num_rows, width = batch.tables.shape
-        only_decodes = len(batch.token_ids) == num_rows and batch.layers is None
-        return bool(only_decodes and num_rows <= self._row_counts[-1] and width <= self._widths[-1])
+    def find(self, batch: Batch) -> Graph | None:
+        """The smallest graph that holds the batch, if any does."""
+        if batch.layers is not None:
+            return None
+        needed = Shape.of(batch)
+        shape = (self._mixed if needed.num_chunks else self._decoding).round_up(needed)
+        return None if shape is None else self._graphs.get(shape)
 
-    def run(self, batch: Batch) -> Tensor:
-        """The stream's order keeps this step's inputs from overwriting those of a step that has not run yet."""
-        _, num_rows, width = batch.tables.shape
-        shape = _Shape(_round_up(num_rows, self._row_counts), _round_up(width, self._widths))
-        self._stage(batch, shape, into=self._inputs[shape].buffer)
-        graph = self._captured[shape]
-        graph.replay()
-        return graph.result[:num_rows]
 
-    def _stage(self, batch: Batch, shape: _Shape, into: Tensor | None) -> Inputs:
-        """Pad a batch to a graph's shape, and queue its upload."""
-        _, num_rows, width = batch.tables.shape
-        token_ids, positions, adapters = np.zeros((3, shape.num_rows), np.int32)
-        token_ids[:num_rows] = batch.token_ids
-        positions[:num_rows] = batch.positions
-        adapters[:num_rows] = batch.token_adapters
-        tables = np.zeros((len(batch.tables), *shape), np.int32)
-        tables[:, :num_rows, :width] = batch.tables
-        states = np.zeros((shape.num_rows, batch.states.shape[1]), np.int32)
-        states[:num_rows] = batch.states
-        row_starts = np.arange(shape.num_rows + 1, dtype=np.int32)
-        padded = Batch(token_ids, positions, row_starts, tables, row_starts[:-1], states, adapters, batch.carried)
-        return stage(padded, self._block_size, num_padding=shape.num_rows - num_rows, into=into)
+def _up_to(limit: int, sizes: Iterable[int]) -> list[int]:
+    return sorted({min(size, limit) for size in sizes})
+
+
+def _widths(max_length: int, lengths: Iterable[int], block_size: int) -> list[int]:
+    return sorted({num_blocks_for(length, block_size) for length in _up_to(max_length, lengths)})
 
 
 def _round_up(size: int, ascending_sizes: list[int]) -> int:
-    return ascending_sizes[bisect_left(ascending_sizes, size)]
-
-
-def _empty_batch(layout: KvLayout) -> Batch:
-    nothing = np.zeros(0, np.int32)
-    tables = nothing.reshape(layout.num_groups, 0, 0)
-    states = nothing.reshape(0, layout.num_state_blocks)
-    return Batch(nothing, nothing, row_starts=np.zeros(1, np.int32), tables=tables, outputs=nothing, states=states)
+    """A size that is larger than all of them stays as it is, and so finds no graph."""
+    index = bisect_left(ascending_sizes, size)
+    return ascending_sizes[index] if index < len(ascending_sizes) else size
