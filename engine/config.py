@@ -69,6 +69,11 @@ def _parse_quantization(value: Any) -> Any:
     return value
 
 
+def _parse_batch_invariant(value: Any) -> Any:
+    """False asks for nothing, and so leaves invariance where it is free."""
+    return False if _lowercase(value) == AUTO else value
+
+
 def _parse_ratio(value: Any) -> Any:
     value = _lowercase(value)
     if value in (None, COLOCATED, AUTO):
@@ -228,6 +233,7 @@ class Config(Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_lowercase)] = "auto"
     quantization: Annotated[Literal["auto", "int8", "int4", "fp8"], BeforeValidator(_parse_quantization)] = "auto"
     attention: Annotated[Literal["auto", "flash-attn", "flash-attn-4", "triton"], BeforeValidator(_lowercase)] = "auto"
+    batch_invariant: Annotated[bool, BeforeValidator(_parse_batch_invariant)] = False
     tensor_parallel: Count = 1
     max_model_len: AutoCount = None
     max_batch: AutoCount = None

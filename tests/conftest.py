@@ -9,7 +9,10 @@ SLOW = (
     "tests/engine/backends/test_arm.py",
     "tests/gpu/test_compile.py",
     "tests/gpu/test_families.py",
+    "tests/gpu/test_invariance.py",
+    "tests/gpu/test_proof.py",
     "tests/hosts/",
+    "tests/jobs/test_cluster.py",
     "tests/planner/simulator/test_tune.py",
 )
 

@@ -68,6 +68,7 @@ def _describe_worker(worker: WorkerState) -> dict[str, Any]:
         "pid": worker.pid,
         "backend": worker.info.backend,
         "weights": worker.info.weights,
+        "notices": list(worker.info.notices),
         "running": stats.num_running,
         "waiting": stats.num_waiting,
         "preemptions": stats.num_preemptions,

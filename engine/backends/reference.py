@@ -132,7 +132,7 @@ class ReferenceBackend:
         return (gates * torch.sigmoid(gate.slope * gates + gate.cubic * gates**3) * ups).to(x.dtype)
 
     def mix_experts(self, x: Tensor, experts: Experts[Weight], router_x: Tensor) -> Tensor:
-        choices = route(router_x, experts)
+        choices = route(router_x, experts, self.linear)
         mixed = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(choices.experts.flatten().tolist())):
             tokens, places = torch.where(choices.experts == expert)

@@ -1,10 +1,10 @@
 """Which experts each token chooses, in plain torch. It never reads a value, so a graph can capture it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..model.spec import ExpertsSpec
 from .base import Experts, Weight
@@ -16,12 +16,11 @@ class Choices(NamedTuple):
     weights: Tensor  # the same shape, in float32
 
 
-def route(x: Tensor, experts: Experts[Weight]) -> Choices:
+def route(x: Tensor, experts: Experts[Weight], linear: Callable[[Tensor, Weight], Tensor]) -> Choices:
+    """`linear` is the backend's product, which is taken in float32."""
     spec = experts.spec
-    router = experts.router
-    logits = functional.linear(
-        x.float(), widened(router.data, torch.float32), None if router.bias is None else router.bias.float()
-    )
+    bias = experts.router.bias
+    logits = linear(x.float(), Weight(widened(experts.router.data, torch.float32), None if bias is None else bias.float()))
     scores = logits.sigmoid() if spec.sigmoid else logits.softmax(dim=-1)
     merits = scores if experts.choice_bias is None else scores + experts.choice_bias
     if spec.num_chosen_groups < spec.num_groups:

@@ -40,6 +40,7 @@ class Decoder(Generic[Matrix, Value, Step]):
         self.num_layers = len(shard.layers)
         self.width = shard.model.hidden_size
         self._model = shard.model
+        self._layer_specs = shard.layer_specs
         outer = Loader(shard.model.tensors.outer, shard, reader, backend)
         table, self._head = _load_embedding_and_head(outer)
         # Models are trained with this factor rounded to the weights' type.
@@ -70,6 +71,14 @@ class Decoder(Generic[Matrix, Value, Step]):
     def forward(self, step: Step) -> Value:
         """The forward pass, for the backend to call or to record."""
         return self._run_layers(step, self.embed(step), self._layers)
+
+    def forward_each_kind(self, ops: Backend[Matrix, Value, Step], step: Step) -> Value:
+        """A forward pass in which the first layer of each kind runs on `ops`, and the others on the backend."""
+        hidden = self.embed(step)
+        for index, (spec, layer) in enumerate(zip(self._layer_specs, self._layers, strict=True)):
+            is_new_kind = spec not in self._layer_specs[:index]
+            hidden = layer.forward(ops if is_new_kind else self.backend, step, hidden, only_outputs=False)
+        return hidden
 
     def _forward_stage(self, layers: Layers, residuals: Tensor | None, step: Step) -> Value:
         hidden = self.embed(step) if residuals is None else self.backend.resume(residuals)

@@ -1,5 +1,6 @@
 """Builds one rank's runner: picks the backend, resolves every `auto`, loads the weights and sizes the pool."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from .. import defaults, host
@@ -23,6 +25,7 @@ from ..placement import Placement
 from ..request import Sampling
 from ..sampling.sampler import Sampler
 from ..step import BlockId, Row, RunnerInfo, SampleRequest, SequenceId, StepPlan
+from . import proof
 from .fingerprint import fingerprint
 from .runner import ModelRunner
 from .selection import Selection, select_backend, vector_paths
@@ -59,12 +62,12 @@ def load_runner(
     """`allocate` returns that many zeroed, page-aligned bytes on the device. A group's ranks must all call at once."""
     shard = _plan_shard(checkpoint, config, placement)
     with _must_fit(checkpoint):
-        selection = select_backend(checkpoint.name, shard, config, placement)
-        model = _load_model(checkpoint, config, selection, open_weights)
+        model = _load_proven_model(checkpoint, shard, config, placement, open_weights)
         pool = _allocate_pool(model, config, placement, allocate)
         runner = _attach_pool(model, pool, config, placement)
-        if selection.has_gpu_kernels:
-            _capture_graphs(model, runner.info, config)
+        if model.selection.has_gpu_kernels:
+            notices = _capture_graphs(model, runner.info, config, placement)
+            runner.info = replace(runner.info, notices=runner.info.notices + notices)
     return runner
 
 
@@ -115,6 +118,26 @@ def _check_options_for_state(checkpoint: Checkpoint, config: Config) -> None:
         )
     if config.kv.window is not None:
         raise StartError(f"kv.window is set, but the recurrent state of {checkpoint.name} has no window: remove it")
+
+
+def _load_proven_model(
+    checkpoint: Checkpoint, shard: Shard, config: Config, placement: Placement, open_weights: OpenWeights
+) -> _LoadedModel:
+    """On the best backend that is not found wrong. Blocks may differ between backends, so each loads the model anew."""
+    faults: dict[str, str] = {}
+    while True:
+        selection = select_backend(checkpoint.name, shard, config, placement, faults)
+        model = _load_model(checkpoint, config, selection, open_weights)
+        if selection.gpu_attention is None:
+            return model
+        wrong = proof.wrong_operations(model.decoder, selection.layout, model.codec)
+        if _holds_on_all_ranks(not wrong, placement):
+            return model
+        is_only_attention = _holds_on_all_ranks(wrong.keys() <= {"attend"}, placement)
+        errors = ", ".join(f"{name} by {error:.0%}" for name, error in wrong.items())
+        faults[selection.gpu_attention if is_only_attention else "triton"] = f"in {errors or 'another rank'}"
+        del model, selection
+        gc.collect()  # the GPU may not hold the weights twice
 
 
 def _load_model(
@@ -185,13 +208,20 @@ def _least_of_ranks(num_bytes: int, placement: Placement, torch_device: str) -> 
     return int(placement.group.all_gather(own).min())
 
 
+def _holds_on_all_ranks(condition: bool, placement: Placement) -> bool:
+    return bool(_least_of_ranks(int(condition), placement, device.DEVICE))
+
+
 def _run_largest_step(runner: ModelRunner) -> None:
-    """A full batch with a whole chunk and the costliest sampling, in which every table names block 0 alone."""
+    """A full batch with a whole chunk and the costliest sampling, in which every table names block 0 alone.
+
+    The chunk is scored too, so that no graph holds the step.
+    """
     sample = SampleRequest(Sampling(temperature=1.0, top_p=0.5, num_logprobs=1), 0)
-    lengths = [1] * (runner.info.max_batch - 1) + [runner.info.chunk_tokens]
     table = (BlockId(0),) * (runner.info.num_state_blocks + runner.info.num_groups * runner.info.chunk_tokens)
-    rows = tuple(Row(SequenceId(-1), 0, (0,) * length, table, sample) for length in lengths)
-    runner.launch(StepPlan(rows))
+    single = Row(SequenceId(-1), 0, (0,), table, sample)
+    chunk = Row(SequenceId(-1), 0, (0,) * runner.info.chunk_tokens, table, sample, score_ids=(0,))
+    runner.launch(StepPlan((single,) * (runner.info.max_batch - 1) + (chunk,)))
     runner.collect()
 
 
@@ -225,8 +255,14 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
     return ModelRunner(model.decoder, model.sampler, pool, info, on_gpu=placement.device == "cuda")
 
 
-def _capture_graphs(model: _LoadedModel, info: RunnerInfo, config: Config) -> None:
-    max_model_len = config.max_model_len or model.selection.layout.shard.model.max_positions
-    max_length = min(max_model_len, info.num_blocks * info.block_size)
+def _capture_graphs(model: _LoadedModel, info: RunnerInfo, config: Config, placement: Placement) -> tuple[str, ...]:
+    """They are kept only if they replay what the kernels compute without them. Returns any notice."""
+    layout = model.selection.layout
     backend = cast("CudaBackend", model.selection.backend)
+    max_length = min(config.max_model_len or layout.shard.model.max_positions, info.num_blocks * info.block_size)
     backend.capture(model.decoder.forward, info.max_batch, info.chunk_tokens, max_length)
+    num_prompt_tokens = min(info.chunk_tokens, info.block_size - 1, max_length - 1)  # which any pool holds
+    if _holds_on_all_ranks(proof.replays_agree(model.decoder, layout, num_prompt_tokens), placement):
+        return ()
+    backend.drop_graphs()
+    return ("steps will be slow: CUDA graphs are off, as a replay disagrees with the kernels that it recorded",)

@@ -1,5 +1,6 @@
 """Picks a rank's backend, and with it the dtype and the block size. A fallback to a slow backend is never silent."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,8 +25,12 @@ class Selection:
     layout: KvLayout  # with every `auto` resolved as this backend needs it
     torch_device: str
     notices: tuple[str, ...]  # what start-up should tell the user
-    has_gpu_kernels: bool = False  # the backend is a CudaBackend, which is imported only where Triton runs
+    gpu_attention: str | None = None  # its name, if the backend is a CudaBackend
     num_shared_cores: int = 0  # as in `RunnerInfo`
+
+    @property
+    def has_gpu_kernels(self) -> bool:
+        return self.gpu_attention is not None
 
 
 def vector_paths() -> list[str]:
@@ -37,15 +42,21 @@ def vector_paths() -> list[str]:
     return list(_native.paths())
 
 
-def select_backend(model_name: str, shard: Shard, config: Config, placement: Placement) -> Selection:
-    """This also sets the number of torch's threads, for the whole process."""
+def select_backend(
+    model_name: str, shard: Shard, config: Config, placement: Placement, faults: Mapping[str, str]
+) -> Selection:
+    """`faults` is as `choose` takes it. This also sets the number of torch's threads, for the whole process."""
     dtype = _resolve_dtype(shard.model.dtype, config, placement)
     layout = KvLayout(shard, dtype, config.kv.block_size or defaults.BLOCK_SIZE, config.kv.dtype)
     if placement.device == "cuda":
-        return _select_for_gpu(layout, config, placement)
-    if config.attention != "auto":
+        selection = _select_for_gpu(layout, config, placement, faults)
+    elif config.attention == "auto":
+        selection = _select_for_cpu(model_name, layout, placement)
+    else:
         raise StartError(f"attention is {config.attention}, which needs a GPU, but this cluster runs on CPUs")
-    return _select_for_cpu(model_name, layout, placement)
+    if config.batch_invariant and isinstance(selection.backend, ReferenceBackend):
+        raise StartError(f"batch_invariant is true, but this worker would be {selection.notices[0]}")
+    return selection
 
 
 def _resolve_dtype(stored_dtype: str, config: Config, placement: Placement) -> str:
@@ -58,8 +69,8 @@ def _resolve_dtype(stored_dtype: str, config: Config, placement: Placement) -> s
     return "bfloat16"
 
 
-def _select_for_gpu(layout: KvLayout, config: Config, placement: Placement) -> Selection:
-    attention, notices = choose(config.attention, layout, config.kv.block_size)
+def _select_for_gpu(layout: KvLayout, config: Config, placement: Placement, faults: Mapping[str, str]) -> Selection:
+    attention, notices = choose(config.attention, layout, config.kv.block_size, config.batch_invariant, faults)
     if attention is None:
         (reason,) = notices
         return _fall_back(layout, device.DEVICE, placement, reason)
@@ -68,7 +79,7 @@ def _select_for_gpu(layout: KvLayout, config: Config, placement: Placement) -> S
     set_torch_threads(placement.num_threads)
     layout = replace(layout, block_size=config.kv.block_size or attention.block_size or defaults.BLOCK_SIZE)
     backend = CudaBackend(layout, attention, placement.group)
-    return Selection(backend, layout, device.DEVICE, notices, has_gpu_kernels=True)
+    return Selection(backend, layout, device.DEVICE, notices, gpu_attention=attention.name)
 
 
 def _select_for_cpu(model_name: str, layout: KvLayout, placement: Placement) -> Selection:

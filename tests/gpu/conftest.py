@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from kvbaton.engine.backends.cuda import device, graphs
+from kvbaton.engine.runtime import proof
 from tests.checkpoints import tiny_checkpoint
 
 # Triton has no build for macOS.
@@ -25,14 +26,24 @@ def restore_torch_threads():
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, request):
     from .standins import Machine
 
     # Each capture is an interpreted step, so only the tests of mixed graphs ask for those.
     monkeypatch.setattr(graphs, "_MIXED_TOKENS", ())
+    # The same goes for the proof at start-up.
+    if "proving" not in request.fixturenames:
+        monkeypatch.setattr(proof, "wrong_operations", lambda *_: {})
+        monkeypatch.setattr(proof, "replays_agree", lambda *_: True)
     machine = Machine(monkeypatch)
     with machine.interpreting():
         yield machine
+
+
+@pytest.fixture
+def proving(monkeypatch):
+    """Lets a start on the stand-in prove itself, with a short prompt."""
+    monkeypatch.setattr(proof, "PROMPT_TOKENS", 5)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import sys
 import threading
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -30,6 +31,13 @@ _WAITS_FOR_DEVICE = {aten._local_scalar_dense.default, aten.nonzero.default, ate
 
 def jitted(*modules):
     return [(m, name, f) for m in modules for name, f in vars(m).items() if isinstance(f, triton.JITFunction)]
+
+
+def _convert_float(convert, data, source, target, rounding):
+    """When the interpreter rounds up to a power of two, it loses the carry."""
+    if (source, target) == (tl.float32, tl.float8e4nv):
+        return torch.tensor(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    return convert(data, source, target, rounding)
 
 
 class Graph(TorchDispatchMode):
@@ -142,6 +150,7 @@ class Machine:
 
         with self._monkeypatch.context() as patch:
             patch.setattr(interpreter, "_patch_lang", patch_once)
+            patch.setattr(interpreter, "_convert_float", partial(_convert_float, interpreter._convert_float))
             for module, name, function in jitted(
                 delta_net, grouped, kernels, paged, quantized, sampling, tl, tl.standard
             ):

@@ -28,7 +28,7 @@ from tests.families import saved_checkpoint
 from .harness import shard_of
 from .standins import Machine, jitted
 
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for a program; what is built for 80 must also fit 86 and 89
+SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}  # 80's must also fit 86
 LLAMA_8B = AttentionSpec(32, 8, 128, RopeSpec((1.0,) * 64))
 WIDEST = AttentionSpec(7, 1, 256, RopeSpec((1.0,) * 128), qk_norm=True, sink_logits=True)
 HIDDEN_SIZE, MLP_WIDTH = 4096, 14336
@@ -62,13 +62,13 @@ def compile_instead_of_running(monkeypatch, capability):
     return compiled
 
 
-def compile_all(monkeypatch, capability, spec, dtype, kv_dtype="auto", block_size=32):
+def compile_all(monkeypatch, capability, spec, dtype, kv_dtype="auto", block_size=32, invariant=False):
     """Every variant of every kernel that steps of many shapes call for, by name."""
     compiled = compile_instead_of_running(monkeypatch, capability)
     shard = shard_of(spec, replace(spec, window=4097), hidden_size=HIDDEN_SIZE, max_positions=16384)
     layout = KvLayout(shard, dtype, block_size, kv_dtype)
     codec = Codec(layout, torch.ones(2, spec.num_kv_heads, 3, spec.head_dim)) if layout.quantized else None
-    backend = CudaBackend(layout, choose("triton", layout, block_size)[0], None)
+    backend = CudaBackend(layout, choose("triton", layout, block_size, invariant)[0], None)
     backend.attach(torch.empty(1, layout.block_bytes, dtype=torch.uint8), codec)
 
     def empty(*shape):
@@ -93,7 +93,7 @@ def compile_all(monkeypatch, capability, spec, dtype, kv_dtype="auto", block_siz
 
 
 @pytest.mark.parametrize(
-    ("capability", "spec", "dtype"), [(80, LLAMA_8B, "bfloat16"), (90, LLAMA_8B, "bfloat16"), (80, WIDEST, "float16")]
+    ("capability", "spec", "dtype"), [*((each, LLAMA_8B, "bfloat16") for each in SHARED_BYTES), (80, WIDEST, "float16")]
 )
 def test_kernels_fit_and_no_length_compiles_them_again(monkeypatch, capability, spec, dtype):
     compiled = compile_all(monkeypatch, capability, spec, dtype)
@@ -107,7 +107,7 @@ def test_kernels_fit_and_no_length_compiles_them_again(monkeypatch, capability, 
 
 @pytest.mark.parametrize(
     ("capability", "spec", "dtype", "kv_dtype"),
-    [(80, replace(LLAMA_8B, sink_tokens=4), "bfloat16", "int4"), (80, WIDEST, "float16", "fp8")],
+    [(80, replace(LLAMA_8B, sink_tokens=4), "bfloat16", "int4"), (80, WIDEST, "float16", "fp8"), (90, LLAMA_8B, "bfloat16", "int8"), (120, LLAMA_8B, "bfloat16", "int2")],
 )
 def test_quantized_kernels_fit(monkeypatch, capability, spec, dtype, kv_dtype):
     compiled = compile_all(monkeypatch, capability, spec, dtype, kv_dtype)
@@ -117,6 +117,12 @@ def test_quantized_kernels_fit(monkeypatch, capability, spec, dtype, kv_dtype):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
+def test_invariant_attention_is_one_kernel(monkeypatch, capability):
+    (kernel,) = compile_all(monkeypatch, capability, LLAMA_8B, "bfloat16", invariant=True)["_attend"]
+    assert "mma" in kernel.asm["ptx"] and kernel.metadata.shared <= SHARED_BYTES[capability]
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_experts_kernels_fit_and_no_batch_compiles_them_again(monkeypatch, capability):
     compiled = compile_instead_of_running(monkeypatch, capability)
     matrix = Weight(torch.empty(32, 1024, 2880, dtype=torch.bfloat16), torch.empty(32, 1024, dtype=torch.bfloat16))

@@ -135,7 +135,7 @@ def test_one_long_context_among_many_rows_is_split(machine, monkeypatch):
     monkeypatch.setattr(paged._attend, "run", lambda *args, grid, **kwargs: grids.append(grid))
     monkeypatch.setattr(paged._merge, "run", lambda *args, **kwargs: None)
     rows = [Row(0, start, (0,), (0,) * 1024) for start in [32_767] + [100] * 63]
-    singles = stage(Batch.of(rows, 32), 32).groups[0].singles
+    singles = stage(Batch.of(rows, 32)).groups[0].singles
     kv = torch.empty(1, 32, 8, 128)
     paged.attend(torch.empty(64, 32, 128), kv, kv, singles, AttentionSpec(32, 8, 128, RopeSpec(())))
     assert grids == [(8, 8, 64)]

@@ -6,8 +6,9 @@ blocks, and takes queries of [tokens, heads, dim] whose own KV is already stored
 
 import importlib
 import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 
 from torch import Tensor
@@ -31,6 +32,7 @@ class AttentionKernels:
     chunks: Attend  # for all other rows
     block_size: int | None = None  # what `kv.block_size: auto` must come to
     reads_past_end: bool = False  # a NaN among the unused values of a chunk's last block would spread
+    invariant: bool = False  # a token's bits depend on nothing else in the batch
 
 
 class _UnusableError(Exception):
@@ -42,13 +44,22 @@ class _MissingError(_UnusableError):
         super().__init__(f'it is not installed (`pip install ".[{extra}]"` brings it)')
 
 
-def choose(wanted: str, layout: KvLayout, block_size: int | None) -> tuple[AttentionKernels | None, tuple[str, ...]]:
+def choose(
+    wanted: str,
+    layout: KvLayout,
+    block_size: int | None,
+    invariant: bool = False,
+    faults: Mapping[str, str] | None = None,
+) -> tuple[AttentionKernels | None, tuple[str, ...]]:
     """The wanted attention or the best that can run, and why any better one that is installed was passed over.
 
     None means that Triton cannot run, which every kind needs for the rest of the step. The reason then comes alone.
+    `faults` says, by name, how any kinds have been found wrong on this GPU.
     """
+    faults = faults or {}
     try:
-        triton = _triton(layout)
+        triton = _triton(layout, invariant)
+        _require_no_fault(faults.get(triton.name))
     except _UnusableError as error:
         if wanted != "auto":
             raise StartError(f"attention is {wanted}, but the GPU kernels need Triton, and {error}") from error
@@ -58,7 +69,10 @@ def choose(wanted: str, layout: KvLayout, block_size: int | None) -> tuple[Atten
         if wanted not in ("auto", name):
             continue
         try:
-            return load(triton, layout, block_size), tuple(notices)
+            kernels = load(triton, layout, block_size)
+            _require(not invariant, "the order of its sums follows the batch, which batch_invariant rules out")
+            _require_no_fault(faults.get(name))
+            return kernels, tuple(notices)
         except _UnusableError as error:
             if wanted == name:
                 raise StartError(f"attention is {name}, but {error}") from error
@@ -67,7 +81,7 @@ def choose(wanted: str, layout: KvLayout, block_size: int | None) -> tuple[Atten
     return triton, tuple(notices)
 
 
-def _triton(layout: KvLayout) -> AttentionKernels:
+def _triton(layout: KvLayout, invariant: bool) -> AttentionKernels:
     value_dim = max(layer.value_dim for layer in layout.layers)
     max_dim = _MAX_TRITON_VALUE_BYTES // DTYPE_BYTES[layout.dtype]
     if layout.quantized:
@@ -81,7 +95,8 @@ def _triton(layout: KvLayout) -> AttentionKernels:
         raise _UnusableError(f"it cannot start (it needs a C compiler and Python's headers): {error}") from error
     from . import paged
 
-    return AttentionKernels("triton", paged.attend, paged.attend)
+    attend = partial(paged.attend, invariant=invariant)
+    return AttentionKernels("triton", attend, attend, invariant=invariant)
 
 
 def _flash_2(triton: AttentionKernels, layout: KvLayout, block_size: int | None) -> AttentionKernels:
@@ -173,6 +188,10 @@ def _require_flash_can_read(layout: KvLayout, max_head_dim: int) -> None:
         head_dim % 8 == 0 and head_dim <= max_head_dim,
         f"it needs a head_dim that is a multiple of 8 and at most {max_head_dim}, not {head_dim}",
     )
+
+
+def _require_no_fault(fault: str | None) -> None:
+    _require(fault is None, f"it disagrees with the reference on this GPU, {fault}")
 
 
 def _require(condition: bool, reason: str) -> None:

@@ -1,7 +1,8 @@
 """The decoder's operations on a GPU: cuBLAS for the products, Triton between them, and the chosen attention.
 
 Nothing here waits for the device or reads a tensor's values, so a step can be captured in a graph, or queued while the
-one before it runs. Results depend, within rounding, on how tokens are batched. ../views.py has the layout of blocks.
+one before it runs. Results depend, within rounding, on how tokens are batched, unless the attention is an invariant
+one. ../views.py has the layout of blocks.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...kv.layout import KvLayout
 from ...model.spec import AttentionSpec, GateSpec, RopeSpec
@@ -18,7 +18,6 @@ from ...placement import RankGroup
 from ..base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weight
 from ..batch import Batch
 from ..codec import Codec
-from ..coded import Coded, widened
 from ..rotary import Rotary
 from ..routing import route
 from ..views import kv_view, states_view
@@ -26,6 +25,7 @@ from . import delta_net, device, grouped, kernels, paged, quantized
 from .attention import AttentionKernels
 from .graphs import GraphLimits, Graphs
 from .inputs import Inputs, Overlap, count_singles, stage
+from .products import FastProducts, InvariantProducts, Products
 from .tables import Tables
 
 
@@ -38,13 +38,15 @@ class _Step:
 
 class CudaBackend:
     def __init__(self, layout: KvLayout, attention: AttentionKernels, group: RankGroup | None) -> None:
-        self.name = f"cuda ({attention.name})"
-        self.kv_format = f"cuda 1 {attention.name}"
+        kind = f"{attention.name}, invariant" if attention.invariant else attention.name
+        self.name = f"cuda ({kind})"
+        self.kv_format = f"cuda 1 {kind}"
         self.weight_dtype: torch.dtype = getattr(torch, layout.dtype)
         self.residual_dtype = self.weight_dtype
         self.device = device.DEVICE
         self._layout = layout
         self._attention = attention
+        self._products: Products = InvariantProducts() if attention.invariant else FastProducts()
         self._group = group
         self._rotaries = {rope: Rotary(rope, device.DEVICE) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
@@ -72,7 +74,7 @@ class CudaBackend:
             codes, scales = codec.views(pool)
             self._kv = [codes[:, place.depth] for place in self._layout.places]
             self._codings = self._make_codings(codec, scales)
-        self._graphs = self._capture = None  # graphs hold the address of the last pool
+        self.drop_graphs()  # they hold the address of the last pool
 
     def adapt(self, low_ranks: Mapping[Weight, LowRank]) -> None:
         """It captures any graphs again, so a group's ranks must all call at once."""
@@ -87,6 +89,9 @@ class CudaBackend:
         self._capture = partial(Graphs, lambda inputs: forward(self._prepare(inputs)), self._layout, limits)
         self._graphs = self._capture()
 
+    def drop_graphs(self) -> None:
+        self._graphs = self._capture = None
+
     def embed(self, step: _Step, embedding: Embedding[Weight]) -> Tensor:
         embedded = embedding.table.rows(step.inputs.token_ids, self.weight_dtype)
         return embedded if embedding.scale == 1 else embedded.mul_(embedding.scale)
@@ -100,21 +105,18 @@ class CudaBackend:
         return kernels.rms_norm(x, norm.weight, norm.eps)
 
     def linear(self, x: Tensor, matrix: Weight) -> Tensor:
-        if isinstance(matrix.data, Coded):
-            result = grouped.linear(x, matrix, groups=None)
-        else:
-            result = functional.linear(x, matrix.data, matrix.bias)
+        result = self._products.linear(x, matrix)
         if low_rank := self._low_ranks.get(matrix):
             assert self._by_adapter is not None
-            result += grouped.linear(grouped.linear(x, low_rank.a, self._by_adapter), low_rank.b, self._by_adapter)
+            narrow = self._products.linear(x, low_rank.a, self._by_adapter)
+            result += self._products.linear(narrow, low_rank.b, self._by_adapter)
         return result
 
     def gated_linear(self, x: Tensor, matrix: Weight, gate: GateSpec) -> Tensor:
         return kernels.gate(self.linear(x, matrix), gate)
 
     def linear_by_head(self, x: Tensor, matrices: Weight) -> Tensor:
-        heads = x.view(len(x), matrices.data.shape[0], -1).transpose(0, 1)
-        return torch.bmm(heads, widened(matrices.data, x.dtype).mT).transpose(0, 1).contiguous().flatten(1)
+        return self._products.by_head(x, matrices)
 
     def multiply(self, x: Tensor, gates: Tensor, gate: GateSpec | None) -> Tensor:
         if gate is None:
@@ -122,24 +124,21 @@ class CudaBackend:
         return kernels.gate(torch.cat([gates.expand_as(x), x], dim=1), gate)
 
     def mix_experts(self, x: Tensor, experts: Experts[Weight], router_x: Tensor) -> Tensor:
-        choices = route(router_x, experts)
+        choices = route(router_x, experts, self._products.linear)
         groups = grouped.group(choices.experts, experts.spec.num_experts)
-        gated = kernels.gate(grouped.linear(x, experts.gate_up, groups), experts.spec.mlp.gate)
-        results = grouped.linear(gated, experts.down, groups).view(*choices.weights.shape, -1)
-        return torch.bmm(choices.weights[:, None].to(x.dtype), results)[:, 0]
+        gated = kernels.gate(self._products.linear(x, experts.gate_up, groups), experts.spec.mlp.gate)
+        results = self._products.linear(gated, experts.down, groups)
+        return self._products.weighted_sum(results.view(*choices.weights.shape, -1), choices.weights)
 
     def sum_over_ranks(self, x: Tensor) -> Tensor:
-        if self._group is not None:
-            self._group.all_reduce(x)
-        return x
+        return x if self._group is None else self._products.sum_over(self._group, x)
 
     def add(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> Tensor:
         return residual.add_(x, alpha=scale)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Weight) -> Tensor:
-        is_plain = matrix.bias is None and matrix not in self._low_ranks
-        if self._group is None and is_plain and isinstance(matrix.data, Tensor):
-            return residual.addmm_(x, matrix.data.T)
+        if self._group is None and matrix not in self._low_ranks:
+            return self._products.add_linear(residual, x, matrix)
         return self.add(residual, self.sum_over_ranks(self.linear(x, matrix)))
 
     def rotate_and_append(
@@ -179,7 +178,7 @@ class CudaBackend:
         attend_chunks = self._attention.chunks
         if self._codings or sink_logits is not None:
             coding = self._codings[layer] if self._codings else None
-            attend_singles = attend_chunks = partial(paged.attend, coding=coding, sink_logits=sink_logits)
+            attend_singles = attend_chunks = partial(paged.attend, coding=coding, sink_logits=sink_logits, invariant=self._attention.invariant)
         keys, values = self._kv[layer][:, 0], self._kv[layer][:, -1]
         inputs = step.inputs.groups[self._layout.places[layer].group]
         attended = []
@@ -200,10 +199,10 @@ class CudaBackend:
     def snapshot(self, x: Tensor) -> Tensor:
         return x.cpu()  # this waits for the device, but only calibration calls it
 
-    def run(self, forward: Callable[[_Step], Tensor], batch: Batch) -> Tensor:
+    def run(self, forward: Callable[[_Step], Tensor], batch: Batch, from_graph: bool = True) -> Tensor:
         if self._attention.reads_past_end:
             self._clear_past_ends(batch)
-        if self._graphs is not None and (graph := self._graphs.find(batch)):
+        if from_graph and self._graphs is not None and (graph := self._graphs.find(batch)):
             return graph.run(batch, self._tables)
         return forward(self._prepare(stage(batch, self._tables)))
 
