@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
-.PHONY: demo test test-slow test-gpu lint
+.PHONY: demo test test-slow test-gpu gpu-offline lint
 
 demo: $(VENV)/.installed
 	@$(BIN)/kvbaton generate --config configs/demo.yaml "Explain in three sentences why the sky is blue."
@@ -16,6 +16,12 @@ test-slow: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-cuda
 	$(BIN)/pytest -m gpu
+
+# For a GPU host with no network: it uses the packages that $(PYTHON) has, and needs no Ray.
+gpu-offline:
+	$(PYTHON) -m kvbaton check --device cuda
+	$(PYTHON) -m pytest -m gpu tests/gpu tests/transfer/links tests/transfer/tiers/test_contract.py tests/engine/sampling
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -11,7 +11,6 @@ largest batch: each case's step, and how much of that the host spends in launchi
 import argparse
 import gc
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -19,6 +18,7 @@ from itertools import accumulate, pairwise
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from kvbaton.check.rates import best_seconds, ceilings
 from kvbaton.engine.config import Config
 from kvbaton.engine.kv.layout import KvLayout
 from kvbaton.engine.model.families.table import tensor_table
@@ -56,7 +56,7 @@ def llama(vocab: int, hidden: int, mlp: int, heads: int, kv_heads: int, layers: 
 
 
 LLAMA_8B = llama(128256, 4096, 14336, 32, 8, 32)
-FULL = Scale(LLAMA_8B, prompts=(2048, 8192), context=1024, num_steps=128, chunks=(64, 512), side=8192)
+FULL = Scale(LLAMA_8B, prompts=(2048, 8192), context=1024, num_steps=128, chunks=(64, 512), side=4096)
 TINY = Scale(llama(256, 64, 128, 4, 2, 2), prompts=(24,), context=8, num_steps=8, chunks=(6,), side=128)
 
 
@@ -79,30 +79,6 @@ class GivenWeights(dict):
 
     def identity(self) -> str:
         return "random"
-
-
-def best_seconds(work: Callable[[], object], device: str) -> float:
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        work()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times[1:])  # the first round warms up
-
-
-def ceilings(side: int, device: str) -> tuple[float, float]:
-    """Bytes/s of the fastest way to stream memory, and FLOP/s of a large bfloat16 product."""
-
-    def rate(amount: int, work: Callable[[], object]) -> float:
-        return 20 * amount / best_seconds(lambda: all(work() is not None for _ in range(20)), device)
-
-    tall = torch.randn(16 * side, side, dtype=torch.bfloat16, device=device)
-    (a, b), (source, target) = tall.split(side)[:2], tall.chunk(2)
-    flops = rate(2 * side**3, lambda: a @ b.T)
-    ways = (lambda: a[:1] @ tall.T, tall.view(torch.float32).sum, lambda: target.copy_(source))
-    return max(rate(tall.nbytes, way) for way in ways), flops
 
 
 def matrix_weights(spec: ModelSpec) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import pytest
 
 # These start a cluster for nearly every test, or compile or interpret many kernels.
 SLOW = (
+    "tests/check/",
     "tests/cluster/launch/",
     "tests/cluster/test_lifecycle.py",
     "tests/engine/backends/test_arm.py",

@@ -20,7 +20,9 @@ def route(x: Tensor, experts: Experts[Weight], linear: Callable[[Tensor, Weight]
     """`linear` is the backend's product, which is taken in float32."""
     spec = experts.spec
     bias = experts.router.bias
-    logits = linear(x.float(), Weight(widened(experts.router.data, torch.float32), None if bias is None else bias.float()))
+    logits = linear(
+        x.float(), Weight(widened(experts.router.data, torch.float32), None if bias is None else bias.float())
+    )
     scores = logits.sigmoid() if spec.sigmoid else logits.softmax(dim=-1)
     merits = scores if experts.choice_bias is None else scores + experts.choice_bias
     if spec.num_chosen_groups < spec.num_groups:

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import defaults, host
 from ..backends.codec import Codec
 from ..backends.cuda import device
+from ..backends.cuda.attention import DISAGREES
 from ..config import Config
 from ..errors import StartError
 from ..model.calibration import calibrate, calibration_tokens
@@ -265,4 +266,4 @@ def _capture_graphs(model: _LoadedModel, info: RunnerInfo, config: Config, place
     if _holds_on_all_ranks(proof.replays_agree(model.decoder, layout, num_prompt_tokens), placement):
         return ()
     backend.drop_graphs()
-    return ("steps will be slow: CUDA graphs are off, as a replay disagrees with the kernels that it recorded",)
+    return (f"steps will be slow: CUDA graphs are off, as a replay {DISAGREES} the kernels that it recorded",)

@@ -67,7 +67,7 @@ def _relative_error(found: Tensor, expected: Tensor) -> float:
     """The mean over rows, as a few tokens are far larger than the rest. It is infinite if only `found` has a NaN."""
     found, expected = found.float().flatten(1), expected.float().flatten(1)
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
-    return errors[expected.isfinite().all(dim=1)].nan_to_num(torch.inf).sum().item() / len(errors)
+    return float(errors[expected.isfinite().all(dim=1)].nan_to_num(torch.inf).sum()) / len(errors)
 
 
 class _Lockstep:

@@ -107,7 +107,12 @@ def test_kernels_fit_and_no_length_compiles_them_again(monkeypatch, capability, 
 
 @pytest.mark.parametrize(
     ("capability", "spec", "dtype", "kv_dtype"),
-    [(80, replace(LLAMA_8B, sink_tokens=4), "bfloat16", "int4"), (80, WIDEST, "float16", "fp8"), (90, LLAMA_8B, "bfloat16", "int8"), (120, LLAMA_8B, "bfloat16", "int2")],
+    [
+        (80, replace(LLAMA_8B, sink_tokens=4), "bfloat16", "int4"),
+        (80, WIDEST, "float16", "fp8"),
+        (90, LLAMA_8B, "bfloat16", "int8"),
+        (120, LLAMA_8B, "bfloat16", "int2"),
+    ],
 )
 def test_quantized_kernels_fit(monkeypatch, capability, spec, dtype, kv_dtype):
     compiled = compile_all(monkeypatch, capability, spec, dtype, kv_dtype)

@@ -1,5 +1,6 @@
 """With `batch_invariant: true`, a token's bits depend on nothing else in the batch."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,6 +20,16 @@ from .test_kernels import randn
 
 BLOCK_SIZE, LENGTH = 16, 112
 TABLE = tuple(range(LENGTH // BLOCK_SIZE))
+
+
+@pytest.fixture(autouse=True)
+def even_products(monkeypatch):
+    """A GPU adds every row of a tile in one order. The BLAS behind the interpreter's `dot` does not."""
+
+    def matmul(left, right, dtype):
+        return np.einsum("ik,kj->ij", left.astype(dtype), right.astype(dtype))
+
+    monkeypatch.setattr(np, "matmul", matmul)
 
 
 def attended(spans, queries, kv, spec, sink_logits=None):
@@ -93,7 +104,7 @@ def test_ranks_are_added_in_their_order(gpu):
 
 def test_what_cannot_be_invariant_is_refused(machine, llama, tmp_path):
     machine.install("flash-attn", tmp_path)
-    with pytest.raises(StartError, match="attention is flash-attn, but .* batch_invariant"):
+    with pytest.raises(StartError, match=r"attention is flash-attn, but .* batch_invariant"):
         load(llama, attention="flash-attn", batch_invariant="true")
-    with pytest.raises(StartError, match="batch_invariant is true, but .* reference backend"):
+    with pytest.raises(StartError, match=r"batch_invariant is true, but .* reference backend"):
         on_cpu.load(llama, None, batch_invariant=True)

@@ -28,7 +28,10 @@ def spoil(monkeypatch, owner, name, change):
 
 @pytest.mark.parametrize(
     ("family", "kv"),
-    [*((family, {}) for family in ("gpt_oss", "gemma4_text", "qwen3_5_text", "deepseek_v3")), ("llama", {"dtype": "int2"})],
+    [
+        *((family, {}) for family in ("gpt_oss", "gemma4_text", "qwen3_5_text", "deepseek_v3")),
+        ("llama", {"dtype": "int2"}),
+    ],
 )
 def test_right_kernels_pass(saved, gpu, monkeypatch, family, kv):
     monkeypatch.setattr(calibration, "_MAX_TOKENS", 12)
@@ -56,7 +59,7 @@ def test_a_wrong_kernel_gives_way_to_the_reference(machine, llama, monkeypatch, 
 
 def test_a_wrong_state_is_caught(machine, saved, monkeypatch):
     spoil(monkeypatch, delta_net, "recur", lambda out, *args: (args[3].zero_(), out)[1])
-    with pytest.raises(StartError, match="attention is triton, but .* in recur"):
+    with pytest.raises(StartError, match=r"attention is triton, but .* in recur"):
         load(saved("qwen3_5_text"))
 
 

@@ -21,6 +21,7 @@ from .inputs import Rows
 
 Attend = Callable[[Tensor, Tensor, Tensor, Rows, AttentionSpec], Tensor]  # queries, keys and values come first
 
+DISAGREES = "disagrees with"  # in each notice of something that computes wrongly on this GPU
 _FLASH_BLOCK_SIZE = 256
 _MAX_TRITON_VALUE_BYTES = 1024  # of one head: wider tiles would not fit shared memory
 
@@ -191,7 +192,7 @@ def _require_flash_can_read(layout: KvLayout, max_head_dim: int) -> None:
 
 
 def _require_no_fault(fault: str | None) -> None:
-    _require(fault is None, f"it disagrees with the reference on this GPU, {fault}")
+    _require(fault is None, f"it {DISAGREES} the reference on this GPU, {fault}")
 
 
 def _require(condition: bool, reason: str) -> None:

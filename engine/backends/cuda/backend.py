@@ -178,7 +178,9 @@ class CudaBackend:
         attend_chunks = self._attention.chunks
         if self._codings or sink_logits is not None:
             coding = self._codings[layer] if self._codings else None
-            attend_singles = attend_chunks = partial(paged.attend, coding=coding, sink_logits=sink_logits, invariant=self._attention.invariant)
+            attend_singles = attend_chunks = partial(
+                paged.attend, coding=coding, sink_logits=sink_logits, invariant=self._attention.invariant
+            )
         keys, values = self._kv[layer][:, 0], self._kv[layer][:, -1]
         inputs = step.inputs.groups[self._layout.places[layer].group]
         attended = []

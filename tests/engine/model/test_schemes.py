@@ -126,7 +126,9 @@ def test_each_rank_reads_the_librarys_weights_and_keeps_them_quantized(written, 
 @every_case
 @pytest.mark.parametrize("path", BACKENDS)
 def test_logits(written, case, path):
-    assert_right(logits(load(written / case / "quantized", path), TOKENS, chunk=37), expected(written / case), path, case)
+    assert_right(
+        logits(load(written / case / "quantized", path), TOKENS, chunk=37), expected(written / case), path, case
+    )
 
 
 @every_case

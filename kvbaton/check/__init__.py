@@ -1,0 +1,1 @@
+"""`kvbaton check`: this machine's kernels, links and rates, with no download and no Ray."""
