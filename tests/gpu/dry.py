@@ -11,7 +11,7 @@ import torch
 from kvbaton.cluster import messages
 from kvbaton.cluster.worker.worker import Worker
 from kvbaton.engine import defaults
-from kvbaton.engine.backends.cuda import backend, graphs, kernels, paged
+from kvbaton.engine.backends.cuda import backend, graphs, kernels, paged, products
 from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.kv.layout import KvLayout
 from kvbaton.engine.model.decoder import Decoder
@@ -55,7 +55,7 @@ class DryMachine(Machine):
             self.note("linear")
             return uninitialized(x.shape[0], matrix.shape[0])
 
-        monkeypatch.setattr(backend, "functional", SimpleNamespace(linear=linear))
+        monkeypatch.setattr(products, "functional", SimpleNamespace(linear=linear))
 
 
 class _Zeros:

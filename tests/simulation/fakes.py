@@ -182,8 +182,6 @@ class FakeModel:
         scores = tuple(Logprobs(-float(token), ()) for token in row.score_ids)
         if row.sample is None:
             return RowResult(scores=scores)
-        if row.sample.sampling.needs_history:
-            assert len(row.sample.history) == len(slots)
         slots = [slots[p] for p in seen(len(slots), self.info)]
         return RowResult(draw(slots, row.sample.sampling.seed, row.sample.position), scores=scores)
 

@@ -168,6 +168,10 @@ class Host:
         while plan := self.worker.plan(self._core_part()):
             assert not (self.world.takes_turns and self.links.open), "a step ran during a transfer"
             assert all(row.adapter in (None, *self.adapters) for row in plan.rows), "the worker lacks an adapter"
+            for row in plan.rows:  # a history is the sequence's own list, which holds only until the launch
+                assert not row.sample or len(row.sample.history) + row.sample.awaits_token == row.start + len(
+                    row.token_ids
+                )
             self._launched.append(plan)
             if len(self._launched) == 1:
                 self.after(step_ms(plan), self._collect)
