@@ -268,11 +268,13 @@ def _attend(
             if TAIL:
                 key_tail = tl.load(keys + slots + DIM + tail_dims, is_key[:, None] & (tail_dims < TAIL), 0.0)
                 scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
-        scores *= SCALE
+        # The scores stay out of the branch, or the compiler would pass them on through shared memory.
+        mask = tl.full([PAIR_TILE, KEY_TILE], 0, tl.float32)
         if (first_key + KEY_TILE - 1 > first_position) | (end - first_key > window):  # or each pair sees every key
             distance = positions[:, None] - seen[None, :]
             is_visible = (distance >= 0) & ((distance < window) | (seen < SINKS)[None, :])
-            scores = tl.where(is_visible, scores, float("-inf"))
+            mask = tl.where(is_visible, 0.0, float("-inf"))
+        scores = scores * SCALE + mask
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
