@@ -6,7 +6,7 @@ at a request. A replay has a new one, so whatever arrives late is simply ignored
 
 from msgspec import Struct, field, msgpack
 
-from ..engine.config import Slo
+from ..engine.config import PoolName, Slo
 from ..engine.kv.keys import BlockKey
 from ..engine.model.adapters.adapter import Adapter
 from ..engine.request import Request, Update
@@ -190,6 +190,7 @@ class Hello(Struct, frozen=True):
     keys: list[BlockKey]
     tier_keys: list[BlockKey] = field(default_factory=list)
     peers: dict[WorkerId, Endpoint] = field(default_factory=dict)  # that its links know, from under an earlier router
+    pool_name: PoolName | None = None
 
 
 decode_hello = msgpack.Decoder(Hello).decode

@@ -3,8 +3,12 @@
 A handoff is admitted as early as possible, so that its blocks move while its prompt is still being computed. A decoding
 sequence that needs a block when none is free preempts the last in priority, which waits to be prefilled again. So the
 first always advances, and a full pool cannot lock up.
+
+A worker with several stages has a step in each. A sequence's next token cannot enter the first stage until its last has
+left the last, so the sequences are dealt among those steps.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from ..engine.scheduling.block_manager import BlockManager
@@ -21,7 +25,10 @@ class DecodePlan:
 
 
 class DecodeScheduler:
-    def __init__(self, queues: SequenceQueues, set_status: SetStatus, blocks: BlockManager, receiver: Receiver) -> None:
+    def __init__(
+        self, queues: SequenceQueues, set_status: SetStatus, blocks: BlockManager, receiver: Receiver, num_stages: int
+    ) -> None:
+        self._num_stages = num_stages
         self._queues = queues
         self._set_status = set_status
         self._blocks = blocks
@@ -79,7 +86,12 @@ class DecodeScheduler:
         plan = DecodePlan()
         if self._job_item_must_yield():
             self._preempt_last(plan)
+        most_rows = math.ceil(len(self._queues.decode) / self._num_stages)
         for sequence in self._queues.decode:  # preemption shortens the queue, but only beyond this point
+            if len(plan.sequences) == most_rows:
+                break
+            if sequence.num_in_flight and self._num_stages > 1:
+                continue
             if sequence.num_scheduled == sequence.max_slots:
                 continue  # its last token is in flight
             if plan.sequences and plan.sequences[-1].priority.background and not budget.has_time:

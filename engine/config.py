@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -24,6 +24,9 @@ from .errors import ConfigError
 AUTO = "auto"
 COLOCATED = "colocated"
 NGRAM = "ngram"
+PoolName = Literal["prefill", "decode"]
+POOL_NAMES: tuple[PoolName, PoolName] = ("prefill", "decode")
+PoolSizes = Mapping[PoolName | None, int]  # in workers
 LIVE_KEYS = ("workers", "ratio", "slo", "adapters")
 _UNIT_BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -157,9 +160,39 @@ def _parse_origins(value: Any) -> Any:
     return origins
 
 
+def _parse_resources(value: Any) -> Any:
+    if isinstance(value, Mapping) and any(str(name).upper() in ("CPU", "GPU") for name in value):
+        raise ValueError("should name only custom resources of Ray's, as each rank reserves its own CPU and GPU")
+    return {} if value is None else value
+
+
+Workers = Annotated[int | WorkerRange | None, BeforeValidator(_parse_workers)]
+
+
+class WorkerPool(Section):
+    """The workers of one role. A degree that is left out is the whole config's."""
+
+    workers: Workers = None
+    tensor_parallel: Count | None = None
+    pipeline_parallel: Count | None = None
+    accelerator: Text | None = None
+    resources: Annotated[dict[Text, Amount], BeforeValidator(_parse_resources)] = Field(default_factory=dict)
+
+
+class CountRange(NamedTuple):
+    least: int
+    most: int
+
+
 class Slo(Section):
     ttft_ms: Amount = 3000
     gap_ms: Amount = 100
+
+    def per_stage(self, num_stages: int) -> "Slo":
+        """What each stage of a worker may take, as a step passes through them all."""
+        if num_stages == 1:
+            return self
+        return Slo(ttft_ms=self.ttft_ms / num_stages, gap_ms=self.gap_ms / num_stages)
 
 
 class Speculation(Section):
@@ -227,7 +260,7 @@ class Config(Section):
     served_model_name: Annotated[str | tuple[str, ...] | None, BeforeValidator(_parse_served_names)] = None
     chat_template: PathOrName | None = None
     adapters: Annotated[dict[str, PathOrName], BeforeValidator(_parse_adapters)] = Field(default_factory=dict)
-    workers: Annotated[int | WorkerRange | None, BeforeValidator(_parse_workers)] = None
+    workers: Workers = None
     ratio: Annotated[str | None, BeforeValidator(_parse_ratio)] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_lowercase)] = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_lowercase)] = "auto"
@@ -235,6 +268,9 @@ class Config(Section):
     attention: Annotated[Literal["auto", "flash-attn", "flash-attn-4", "triton"], BeforeValidator(_lowercase)] = "auto"
     batch_invariant: Annotated[bool, BeforeValidator(_parse_batch_invariant)] = False
     tensor_parallel: Count = 1
+    pipeline_parallel: Count = 1
+    prefill: WorkerPool | None = None
+    decode: WorkerPool | None = None
     max_model_len: AutoCount = None
     max_batch: AutoCount = None
     chunk_tokens: AutoCount = None
@@ -256,6 +292,15 @@ class Config(Section):
                 raise ValueError(f"has an adapter named {name!r}, which is a name of the model itself")
         return self
 
+    @model_validator(mode="after")
+    def _check_pools(self) -> Self:
+        if self.has_pools and (self.workers or self.ratio):
+            raise ValueError("has pools beside `workers` or `ratio`: give prefill.workers and decode.workers instead")
+        decoding = self.of_pool("decode" if self.has_pools else None)
+        if self.speculation.draft is not None and decoding.pipeline_parallel > 1:
+            raise ValueError("has speculation.draft, which workers that decode in stages cannot use: remove either")
+        return self
+
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> Self:
         try:
@@ -270,17 +315,95 @@ class Config(Section):
         old_values = _flatten(self.model_dump())
         new_values = _flatten(given.model_dump(exclude_unset=True))
         changed_keys = [key for key, value in new_values.items() if value != old_values.get(key)]
-        fixed_keys = [key for key in changed_keys if key.partition(".")[0] not in LIVE_KEYS]
+        live_keys = [*LIVE_KEYS, *(f"{name}.workers" for name in POOL_NAMES if self.has_pools)]
+        fixed_keys = [key for key in changed_keys if not {key, key.partition(".")[0]}.intersection(live_keys)]
         if fixed_keys:
             names = ", ".join(fixed_keys)
-            raise ConfigError(f"changing {names} needs a restart; only {', '.join(LIVE_KEYS)} change live")
-        live_values = {
-            "workers": given.workers or self.workers,
-            "ratio": given.ratio if "ratio" in new_values else self.ratio,
+            raise ConfigError(f"changing {names} needs a restart; only {', '.join(live_keys)} change live")
+        live_values: dict[str, Any] = {
             "slo": self.slo.model_copy(update=given.slo.model_dump(exclude_unset=True)),
             "adapters": given.adapters if gives_key(changes, "adapters") else self.adapters,
         }
+        if self.has_pools:
+            return self.model_copy(update=live_values | self._resized_pools(given))
+        live_values["workers"] = given.workers or self.workers
+        live_values["ratio"] = given.ratio if "ratio" in new_values else self.ratio
         return self.model_copy(update=live_values)
+
+    def _resized_pools(self, given: "Config") -> dict[PoolName, WorkerPool]:
+        """A pool's workers keep their role, so a ratio can only say how many of each there are to be."""
+        if given.workers or given.ratio in (AUTO, COLOCATED):
+            raise ConfigError(
+                "this cluster has a pool for each role: set prefill.workers and decode.workers, each to a count or to "
+                "a range that it scales within"
+            )
+        counts = [given.pool(name).workers for name in POOL_NAMES]
+        if given.ratio is not None:
+            counts = [int(count) for count in given.ratio.split(":")]
+        pools = {name: self.pool(name) for name in POOL_NAMES}
+        for name, count in zip(POOL_NAMES, counts, strict=True):
+            if count is not None:
+                pools[name] = pools[name].model_copy(update={"workers": count})
+        return pools
+
+    # Pools. A cluster without any has one kind of worker, whose pool is named None.
+
+    @property
+    def has_pools(self) -> bool:
+        return self.prefill is not None or self.decode is not None
+
+    @property
+    def pool_names(self) -> tuple[PoolName | None, ...]:
+        return POOL_NAMES if self.has_pools else (None,)
+
+    def pool(self, name: PoolName | None) -> WorkerPool:
+        """As it is written."""
+        if name is None:
+            return WorkerPool()
+        return (self.prefill if name == "prefill" else self.decode) or WorkerPool()
+
+    def of_pool(self, name: PoolName | None) -> Self:
+        """The config as that pool's workers load with it: the degrees at its top are theirs."""
+        if name is None:
+            return self
+        changes: dict[str, Any] = {each: self.pool(each).model_copy(update=self._degrees(each)) for each in POOL_NAMES}
+        return self.model_copy(update=changes | self._degrees(name))
+
+    def _degrees(self, name: PoolName) -> dict[str, int]:
+        pool = self.pool(name)
+        return {
+            "tensor_parallel": pool.tensor_parallel or self.tensor_parallel,
+            "pipeline_parallel": pool.pipeline_parallel or self.pipeline_parallel,
+        }
+
+    def count_range(self, name: PoolName | None) -> CountRange:
+        """How many workers the pool has. One that nothing gives a number has one."""
+        if name is None:
+            return CountRange(self.written_workers or 1, self.most_workers or 1)
+        workers = self.pool(name).workers or 1
+        if isinstance(workers, WorkerRange):
+            return CountRange(workers.min, workers.max)
+        return CountRange(workers, workers)
+
+    @property
+    def num_ranks(self) -> int:
+        """In one worker."""
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def has_stages(self) -> bool:
+        """Whether any pool's workers do."""
+        return any(self.of_pool(name).pipeline_parallel > 1 for name in self.pool_names)
+
+    @property
+    def shares_cores(self) -> bool:
+        """Neighbours share with their like, rank by rank, so all must be alike and each on one node."""
+        return self.cores == "shared" and not (self.has_stages or self.reslices)
+
+    @property
+    def reslices(self) -> bool:
+        """Whether the pools divide the model among their ranks in different ways."""
+        return self.has_pools and self._degrees("prefill") != self._degrees("decode")
 
     @property
     def served_names(self) -> tuple[str, ...]:
@@ -292,6 +415,8 @@ class Config(Section):
     @property
     def written_workers(self) -> int | None:
         """How many start: `workers`, its `min`, or the counts of a written ratio. None leaves it to the hardware."""
+        if self.has_pools:
+            return sum(self.count_range(name).least for name in POOL_NAMES)
         if isinstance(self.workers, WorkerRange):
             return self.workers.min
         if self.workers is not None:
@@ -302,6 +427,8 @@ class Config(Section):
 
     @property
     def most_workers(self) -> int | None:
+        if self.has_pools:
+            return sum(self.count_range(name).most for name in POOL_NAMES)
         return self.workers.max if isinstance(self.workers, WorkerRange) else self.written_workers
 
 

@@ -3,6 +3,8 @@
 import time
 from typing import Protocol
 
+from .placement import Relay
+
 
 class Cores(Protocol):
     """Only the thread that runs the steps calls it."""
@@ -28,3 +30,13 @@ class OwnCores:
 
     def hold(self, duration_ms: float) -> None:
         pass
+
+
+class StageCores(OwnCores):
+    """Those of a worker's last stage. Its clock stands still while it waits for the stage before."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+
+    def clock_s(self) -> float:
+        return super().clock_s() - self._relay.waited_s

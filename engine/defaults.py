@@ -1,5 +1,6 @@
 """What the config's `auto` sizes come to. It loads no torch, so that the planner can work out the same."""
 
+import math
 from typing import NamedTuple
 
 from .config import Config
@@ -32,17 +33,23 @@ def chunk_tokens(config: Config, device: str) -> int:
     return config.chunk_tokens or CHUNK_TOKENS[device]
 
 
-def blocks_per_piece(block_bytes: int, device: str) -> int:
-    return max(PIECE_BYTES[device] // block_bytes, 1)
-
-
 def gpu_link_bytes(block_bytes: int, config: Config, shares_gpu: bool = False) -> LinkBytes:
     """With a communicator for every peer that there may be. Workers that share a GPU map each other's pools instead."""
-    num_peers = (config.most_workers or 1) - 1
+    num_peers = _most_peer_ranks(config)
     if shares_gpu or not num_peers:
         return LinkBytes(0, 0)
-    piece_bytes = blocks_per_piece(block_bytes, "cuda") * block_bytes
-    return LinkBytes(NUM_STAGING_BUFFERS * piece_bytes, num_peers * _PAIR_GPU_BYTES)
+    return LinkBytes(NUM_STAGING_BUFFERS * max(PIECE_BYTES["cuda"], block_bytes), num_peers * _PAIR_GPU_BYTES)
+
+
+def _most_peer_ranks(config: Config) -> int:
+    """That one rank exchanges blocks with: one in each worker like its own, and all that overlap it in any other."""
+    num_peers = -1  # its own worker is none
+    for name in config.pool_names:
+        peer = config.of_pool(name)
+        num_stages = 1 if peer.pipeline_parallel == config.pipeline_parallel else peer.pipeline_parallel
+        num_in_stage = math.ceil(peer.tensor_parallel / config.tensor_parallel)
+        num_peers += config.count_range(name).most * num_stages * num_in_stage
+    return num_peers
 
 
 def cpu_pool_bytes(layout: KvLayout, config: Config, machine_bytes: float) -> int:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class RankGroup(Protocol):
-    """The ranks of one tensor-parallel worker. All of them make the same calls in the same order."""
+    """The tensor-parallel ranks of one stage. All of them make the same calls in the same order."""
 
     @property
     def rank(self) -> int: ...
@@ -25,6 +25,29 @@ class RankGroup(Protocol):
         """Every rank's tensor, joined along the last dimension in rank order."""
 
 
+class Relay(Protocol):
+    """Joins a rank to its like in the stages before and after its own. All stages make the same calls in one order."""
+
+    @property
+    def stage(self) -> int: ...
+
+    @property
+    def num_stages(self) -> int: ...
+
+    @property
+    def waited_s(self) -> float:
+        """For residuals, in all."""
+
+    def receive(self, residuals: "Tensor") -> None:
+        """Fill [tokens, width] with what the stage before has sent."""
+
+    def send(self, residuals: "Tensor") -> None:
+        """It does not wait for the next stage, and the tensor may then be overwritten."""
+
+    def least(self, value: int) -> int:
+        """The least of every stage's value."""
+
+
 @dataclass(frozen=True)
 class Placement:
     device: Literal["cpu", "cuda"]
@@ -33,3 +56,4 @@ class Placement:
     vector_path: str | None  # of the native CPU kernels; None is the reference backend
     group: RankGroup | None = None
     sharing: "Sharing | None" = None  # with its neighbours, under `cores: shared`
+    relay: Relay | None = None  # under `pipeline_parallel`

@@ -6,6 +6,7 @@ from typing import NamedTuple, NewType, Protocol
 from msgspec import Struct
 
 from .kv.keys import num_blocks_for
+from .kv.slices import BlockSlice
 from .request import Logprobs, Sampling
 
 BlockId = NewType("BlockId", int)
@@ -146,6 +147,9 @@ class RunnerInfo(Struct, frozen=True):
     num_residual_blocks: int = 0  # that hold the residuals of one block's tokens; 0 if not even one token's fit a block
     vocab_size: int = 1
     chosen_share: float = 0.0  # of the experts, for one token; 0 without experts
+    num_stages: int = 1  # that each step passes through in turn. With several, a step's cost is that of one
+    kv_kind: bytes = b""  # equal on two workers exactly when their blocks differ only in how ranks divide them
+    block_slice: BlockSlice | None = None  # what this rank's blocks hold
 
     @property
     def shares_cores(self) -> bool:

@@ -13,6 +13,7 @@ EQUIVALENTS = {
     "lora_modules": "adapters",
     "max_num_batched_tokens": "chunk_tokens",
     "max_num_seqs": "max_batch",
+    "pipeline_parallel_size": "pipeline_parallel",
     "port": "server.port",
     "tensor_parallel_size": "tensor_parallel",
 }
@@ -45,7 +46,6 @@ ADVICE = {
     "max_cpu_loras": _ADAPTERS,
     "max_lora_rank": _ADAPTERS,
     "max_loras": _ADAPTERS,
-    "pipeline_parallel_size": "pipeline parallelism is not supported: use `tensor_parallel`",
     "reasoning_parser": "none is needed: reasoning is split off when the chat template has <think> tags",
     "scheduling_policy": "none is needed: a request's `priority` is always honoured",
     "seed": "give each request its own `seed`",

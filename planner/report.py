@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .bench.timings import Percentiles, Summary
+    from .pricing import PricedResult
     from .simulator.tuning import Curves, TrialResult
 
 _BAR_WIDTH = 50
@@ -53,6 +54,17 @@ def ranking(results: "Sequence[TrialResult]", chosen: "TrialResult") -> str:
         setting = [str(result.workers), result.ratio, str(result.chunk_tokens), str(result.block_size)]
         goodputs = [rate(result.goodput), rate(result.goodput / result.workers)]
         rows.append([star, *setting, *goodputs, *_speed_cells(result.run)])
+    return align(rows)
+
+
+def priced_ranking(results: "Sequence[PricedResult]") -> str:
+    """A row for each plan that `kvbaton tune --prices` tried."""
+    rows = [["prefill", "decode", "price", "goodput req/s", "good requests for 1", *_SPEED_HEADINGS]]
+    for each in results:
+        plan = each.plan
+        prefill = f"{plan.num_prefill} x {plan.prefill}" if plan.num_prefill else "colocated"
+        figures = [f"{plan.price:.4g}", rate(each.result.goodput), figure(each.good_requests_per_price)]
+        rows.append([prefill, f"{plan.num_decode} x {plan.decode}", *figures, *_speed_cells(each.result.run)])
     return align(rows)
 
 

@@ -2,14 +2,14 @@
 
     place --> (join_neighbours) --> load --> serve --> stop
 
-Workers spread: each goes to the node that has the fewest. From `place` until the worker joins a router, a frozen rank
-makes the current step raise StartError.
+Workers spread: each goes to the node that has the fewest, and the stages of one go to different nodes. From
+`place` until the worker joins a router, a frozen rank makes the current step raise StartError.
 """
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import ray
@@ -36,13 +36,13 @@ class WorkerActors:
 
     def __init__(self, worker_id: WorkerId, request: ResourceRequest, timeouts: Timeouts) -> None:
         self.id = worker_id
-        self.node_info: NodeInfo | None = None  # once placed
+        self.request = request
+        self.nodes: list[NodeInfo] = []  # of each rank, once placed
         self.has_joined = False  # any router
         self._shared_files: list[Address] = []  # where each rank offers them, once it has joined its neighbours
         self.num_absences = 0  # the router's views in a row that lacked this worker, while it was serving
-        self._request = request
         self._timeouts = timeouts
-        self._node: str | None = None  # where the worker is, or is about to be
+        self._node: str | None = None  # where the leader is, or is about to be
         self._group: PlacementGroup | None = None
         self._actors: list[Any] = []
         self._watchdog: Watchdog | None = None
@@ -58,30 +58,32 @@ class WorkerActors:
 
     async def place(
         self, workers: Collection["WorkerActors"], environment: Mapping[str, str], timeout_s: float | None
-    ) -> NodeInfo:
+    ) -> None:
         """Start the actors, having waited up to `timeout_s` for room. `workers` are all of the cluster's."""
-        bundle = self._request.bundle
-        await self._choose_node(workers)
-        # The choice is soft: if that node has no room after all, Ray takes any that has, now or later.
-        self._group = placement_group([bundle], "STRICT_PACK", _soft_target_node_id=self._node)
+        bundles = [self.request.bundle] * self.request.num_stages
+        if len(bundles) > 1:
+            self._group = placement_group(bundles, "SPREAD")
+        else:
+            await self._choose_node(workers)
+            # The choice is soft: if that node has no room after all, Ray takes any that has, now or later.
+            self._group = placement_group(bundles, "STRICT_PACK", _soft_target_node_id=self._node)
         try:
             await asyncio.wait_for(asyncio.wrap_future(self._group.ready().future()), timeout_s)
         except TimeoutError:
-            raise StartError(f"Ray found no node with {bundle} free in {timeout_s:g} s") from None
+            raise StartError(f"Ray found no node with {self.request.bundle} free in {timeout_s:g} s") from None
 
-        options = {
-            "num_cpus": self._request.cpus,
-            "num_gpus": self._request.gpus,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group),
-        }
-        self._actors = [start_actor(RankActor, rank, **options) for rank in range(self._request.num_ranks)]
+        self._actors = [self._start_rank(self._group, rank) for rank in range(self.request.num_ranks)]
         pings = {f"rank {rank} of worker {self.id}": ping_of(actor) for rank, actor in enumerate(self._actors)}
         self._watchdog = Watchdog(pings, self._timeouts)
 
-        node_infos: list[NodeInfo] = await self._all(actor.open.remote(environment) for actor in self._actors)
-        self.node_info = node_infos[0]
-        self._node = self.node_info.node
-        return self.node_info
+        self.nodes = await self._all(actor.open.remote(environment) for actor in self._actors)
+        self._node = self.nodes[0].node
+
+    def _start_rank(self, group: PlacementGroup, rank: int) -> Any:
+        stage = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank // self.request.group_size)
+        return start_actor(
+            RankActor, rank, num_cpus=self.request.cpus, num_gpus=self.request.gpus, scheduling_strategy=stage
+        )
 
     async def join_neighbours(self, workers: Collection["WorkerActors"]) -> None:
         """Share cores and weights with the others on the node. Two that did this at once might miss each other."""
@@ -91,21 +93,24 @@ class WorkerActors:
             for rank, actor in enumerate(self._actors)
         )
 
-    async def load(self, checkpoint: Checkpoint, config: Config, placement: Placement) -> RunnerInfo:
-        needs_nccl = self._request.needs_nccl
-        await self._all(actor.download.remote(checkpoint, placement.device, needs_nccl) for actor in self._actors)
+    async def load(self, checkpoint: Checkpoint, config: Config, placements: Sequence[Placement]) -> RunnerInfo:
+        """Each rank has one of `placements`."""
+        device, needs_nccl = self.request.device, self.request.needs_nccl
+        await self._all(actor.download.remote(checkpoint, device, needs_nccl) for actor in self._actors)
         rendezvous = None
         if len(self._actors) > 1:
             rendezvous = await self._guard(self._actors[0].open_rendezvous.remote(len(self._actors)))
         infos: list[RunnerInfo] = await self._all(
-            actor.load.remote(checkpoint, config, placement, rendezvous) for actor in self._actors
+            actor.load.remote(checkpoint, config, placement, rendezvous)
+            for actor, placement in zip(self._actors, placements, strict=True)
         )
         return infos[0]
 
     async def serve(self, key_root: bytes, router: Address) -> None:
         """Returns or raises when the first of the ranks does."""
         self._serving_since_s = time.monotonic()
-        calls = [asyncio.ensure_future(actor.serve.remote(self.id, key_root, router)) for actor in self._actors]
+        arguments = (self.id, key_root, router, self.request.pool_name)
+        calls = [asyncio.ensure_future(actor.serve.remote(*arguments)) for actor in self._actors]
         try:
             await self._guard(next(asyncio.as_completed(calls)))
         finally:
@@ -146,7 +151,7 @@ class WorkerActors:
             # Others choose while this worker waits for an answer, so the count is taken afresh, and the choice noted.
             num_workers_on = Counter(worker._node for worker in workers if worker is not self)
             with_room = [
-                node for node in untried if self._request.room(node["Resources"]) > num_workers_on[node["NodeID"]]
+                node for node in untried if self.request.room(node["Resources"]) > num_workers_on[node["NodeID"]]
             ]
             if not with_room:
                 self._node = None

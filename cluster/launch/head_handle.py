@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ...engine.config import Config
+from ...engine.config import Config, PoolSizes
 from ...engine.errors import StartError
 from ...engine.model.adapters.adapter import Adapter
 from ...engine.model.spec import Checkpoint
@@ -39,7 +39,7 @@ class HeadSpec:
     http_port: int
     directory: Path  # what relative paths in the config start from
     epoch: int = 0  # how many heads came before
-    num_workers: int = 0  # that the last head wanted
+    wanted: PoolSizes | None = None  # by the last head
     checkpoint: Checkpoint | None = None
     adapters: Mapping[str, Adapter] | None = None  # as the last head opened them, whatever their files hold now
 
@@ -73,7 +73,7 @@ class HeadHandle:
             view: ClusterView = await asyncio.wait_for(reply, HEAD_SILENCE_S)
         except TimeoutError:
             raise StartError(f"the head answered nothing for {HEAD_SILENCE_S:g} s") from None
-        self.spec = replace(self.spec, config=view.config, num_workers=view.num_workers, adapters=view.adapters)
+        self.spec = replace(self.spec, config=view.config, wanted=view.wanted, adapters=view.adapters)
         return view
 
     def warn(self, message: str) -> None:

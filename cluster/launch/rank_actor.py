@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import ray
 
 from ...engine import host
-from ...engine.config import Config
+from ...engine.config import Config, PoolName
 from ...engine.model.spec import Checkpoint
 from ...engine.placement import Placement
 from ...engine.step import RunnerInfo, WorkerId
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class NodeInfo:
-    """What a worker found on its node."""
+    """What a rank found on its node."""
 
     node: str  # Ray's id of the host
     num_cores: int
@@ -75,7 +75,8 @@ class RankActor:
     def load(
         self, checkpoint: Checkpoint, config: Config, placement: Placement, rendezvous: Address | None
     ) -> RunnerInfo:
-        from ..worker.rank import RankLocation, load_rank
+        from ..worker.meeting import RankLocation
+        from ..worker.rank import load_rank
 
         if self._shared is not None:
             num_cores = max(1, host.num_cores() // config.tensor_parallel)
@@ -85,7 +86,7 @@ class RankActor:
         release_free_memory()
         return self._loaded.info
 
-    def serve(self, worker_id: WorkerId, key_root: bytes, router: Address) -> None:
+    def serve(self, worker_id: WorkerId, key_root: bytes, router: Address, pool_name: PoolName | None) -> None:
         """Returns only if another rank of this worker is lost."""
         from ..worker.follower import FollowerRank
 
@@ -93,4 +94,4 @@ class RankActor:
         if isinstance(self._loaded, FollowerRank):
             self._loaded.follow()
         else:
-            self._loaded.serve(worker_id, key_root, router)
+            self._loaded.serve(worker_id, key_root, router, pool_name)

@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import ray
@@ -25,8 +26,8 @@ from .actors import WorkerActors
 from .head_handle import HeadHandle, HeadSpec
 from .rank_actor import NodeInfo
 from .remote import cause_of
-from .resources import ResourceRequest
-from .supervisor import Supervisor, WorkerSpec
+from .resources import ResourceRequest, requests_of, shortfall_of
+from .supervisor import Fingerprints, Supervisor, WorkerSpec
 
 log = logging.getLogger("kvbaton")
 
@@ -39,39 +40,51 @@ async def start_cluster(config: Config, head_class: type, environment: Mapping[s
 
     `environment` is set in every actor. It is an argument to them, as Ray would log a runtime environment.
     """
-    request = await _wait_for_nodes(config, embedded)
-    config = config.model_copy(update={"workers": config.workers or request.num_workers})
+    requests = await _wait_for_nodes(config, embedded)
+    if not config.has_pools:
+        config = config.model_copy(update={"workers": config.workers or requests[0].num_workers})
     router = Address(ray.util.get_node_ip_address(), port=0, secret=secrets.token_bytes(32))
     head = HeadHandle(head_class, HeadSpec(config, router, config.server.port, Path.cwd()), environment)
-    workers = [WorkerActors(WorkerId(index), request, config.timeouts) for index in range(request.num_workers)]
+    each_request = [request for request in requests for _ in range(request.num_workers)]
+    workers = [WorkerActors(WorkerId(index), request, config.timeouts) for index, request in enumerate(each_request)]
     try:
-        nodes = await _start_processes(head, workers, environment, embedded)
-        spec = WorkerSpec(request, environment, _best_common_vector_path(nodes), embedded)
+        await _start_processes(head, workers, environment, embedded)
+        nodes = [node for worker in workers for node in worker.nodes]
+        by_pool = {request.pool_name: request for request in requests}
+        spec = WorkerSpec(by_pool, environment, _best_common_vector_path(nodes), embedded)
         infos = await asyncio.gather(*(spec.load(worker, head.spec, workers) for worker in workers))
-        key_root = infos[0].fingerprint
-        if any(info.fingerprint != key_root for info in infos):
-            raise StartError(f"the workers differ in their backends, or in the weights that are at {config.model}")
-        _announce(config, request, infos, nodes)
-        supervisor = Supervisor(head, spec, workers, key_root)
+        fingerprints = _fingerprints(config, workers, infos)
+        _announce(config, requests[0].device, infos, nodes)
+        supervisor = Supervisor(head, spec, workers, fingerprints)
         await supervisor.wait_until_joined()
     except RayError as error:
         raise StartError(cause_of(error)) from None
     return supervisor
 
 
-async def _wait_for_nodes(config: Config, embedded: bool) -> ResourceRequest:
+def _fingerprints(config: Config, workers: Sequence[WorkerActors], infos: Sequence[RunnerInfo]) -> Fingerprints:
+    """Raises StartError unless every worker can use the blocks of every other."""
+    if len({info.kv_kind for info in infos}) > 1:
+        backends = dict.fromkeys(f"{info.backend} with blocks of {info.block_size}" for info in infos)
+        if len(backends) > 1:
+            raise StartError(f"the workers differ in their backends, {' and '.join(backends)}: set `attention`")
+        raise StartError(f"the workers differ in their dtypes, or in the weights that are at {config.model}")
+    return {worker.request.pool_name: info.fingerprint for worker, info in zip(workers, infos, strict=True)}
+
+
+async def _wait_for_nodes(config: Config, embedded: bool) -> list[ResourceRequest]:
     if embedded:
-        return _request_of_embedded_ray(config)
+        return _requests_of_embedded_ray(config)
     start_s = config.timeouts.start_s
     deadline_s = time.monotonic() + start_s
     logged_shortfall = None
     logged_s = 0.0
     while True:
         free = list(ray._private.state.available_resources_per_node().values())
-        request = ResourceRequest.of(config, free, embedded=False)
-        shortfall = request.shortfall(free)
+        requests = requests_of(config, free, embedded=False)
+        shortfall = shortfall_of(requests, free)
         if shortfall is None:
-            return request
+            return requests
         now_s = time.monotonic()
         if now_s >= deadline_s:
             raise StartError(f"too few {shortfall}, after waiting timeouts.start_s ({start_s:g} s)")
@@ -82,20 +95,20 @@ async def _wait_for_nodes(config: Config, embedded: bool) -> ResourceRequest:
         await asyncio.sleep(_NODES_POLL_S)
 
 
-def _request_of_embedded_ray(config: Config) -> ResourceRequest:
+def _requests_of_embedded_ray(config: Config) -> list[ResourceRequest]:
     """No node will ever join an embedded Ray, so it needs room now for as many workers as there may be."""
     nodes = [node["Resources"] for node in ray.nodes()]
-    request = ResourceRequest.of(config, nodes, embedded=True)
-    shortfall = replace(request, num_workers=request.most_workers).shortfall(nodes)
+    requests = requests_of(config, nodes, embedded=True)
+    shortfall = shortfall_of([replace(request, num_workers=request.most_workers) for request in requests], nodes)
     if shortfall is not None:
         raise StartError(f"too few {shortfall}")
-    return request
+    return requests
 
 
 async def _start_processes(
     head: HeadHandle, workers: Sequence[WorkerActors], environment: Mapping[str, str], embedded: bool
-) -> list[NodeInfo]:
-    """Returns each worker's node. All wait for the head, which imports most, so on one machine it gets a core first."""
+) -> None:
+    """All wait for the head, which imports most, so on one machine it gets a core first."""
     num_at_once = 1 + len(workers)
     if embedded:
         num_at_once = os.cpu_count() or num_at_once
@@ -105,13 +118,16 @@ async def _start_processes(
         async with cores:
             await head.start()
 
-    async def place(worker: WorkerActors) -> NodeInfo:
+    async def place(worker: WorkerActors) -> None:
         async with cores:
-            return await worker.place(workers, environment, head.spec.config.timeouts.start_s)
+            await worker.place(workers, environment, head.spec.config.timeouts.start_s)
 
-    head_started = asyncio.create_task(start_head())
-    _, nodes = await asyncio.gather(head_started, asyncio.gather(*map(place, workers)))
-    return nodes
+    async def place_all() -> None:
+        """A pool that any node suits must not take the room of one that only some do."""
+        for _, alike in groupby(workers, key=lambda worker: (worker.request.custom, worker.request.group_size)):
+            await asyncio.gather(*map(place, alike))
+
+    await asyncio.gather(start_head(), place_all())
 
 
 def _best_common_vector_path(nodes: Sequence[NodeInfo]) -> str | None:
@@ -122,17 +138,18 @@ def _best_common_vector_path(nodes: Sequence[NodeInfo]) -> str | None:
     return None
 
 
-def _announce(config: Config, request: ResourceRequest, infos: Sequence[RunnerInfo], nodes: Sequence[NodeInfo]) -> None:
+def _announce(config: Config, device: str, infos: Sequence[RunnerInfo], nodes: Sequence[NodeInfo]) -> None:
     for notice in dict.fromkeys(notice for info in infos for notice in info.notices):
         log.warning(notice)
 
     num_cores_of = {node.node: node.num_cores for node in nodes}
-    for node, num_workers in Counter(node.node for node in nodes).items():
-        num_ranks = num_workers * request.num_ranks
-        if request.device == "cpu" and num_ranks > num_cores_of[node]:
+    for node, num_ranks in Counter(node.node for node in nodes).items():
+        if device == "cpu" and num_ranks > num_cores_of[node]:
             log.warning("%d worker processes share %d cores, which will be slow", num_ranks, num_cores_of[node])
 
     num_prefill = num_prefill_workers(config.ratio, len(infos))
+    if config.has_pools:
+        num_prefill = config.count_range("prefill").least
     if num_prefill:
         log.info("workers: %d prefill and %d decode, on %s", num_prefill, len(infos) - num_prefill, infos[0].backend)
     else:

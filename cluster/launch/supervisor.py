@@ -4,6 +4,7 @@ The router decides which workers are out and how many there should be, and this 
 """
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -12,6 +13,7 @@ from itertools import count
 
 from ray.exceptions import RayError, RayTaskError
 
+from ...engine.config import PoolName
 from ...engine.errors import StartError
 from ...engine.placement import Placement
 from ...engine.step import RunnerInfo, WorkerId
@@ -28,6 +30,9 @@ _STABLE_S = 30.0  # a process that ends sooner after starting counts as part of 
 _NUM_FREE_FAILURES = 2
 _MAX_BACKOFF_S = 30.0
 _NUM_PROBE_STEPS = 10  # that a worker times before it first dials the router
+
+
+Fingerprints = Mapping[PoolName | None, bytes]
 
 
 class Backoff:
@@ -51,41 +56,47 @@ class Backoff:
 class WorkerSpec:
     """What the first workers and all of their successors start from."""
 
-    request: ResourceRequest
+    requests: Mapping[PoolName | None, ResourceRequest]
     environment: Mapping[str, str]
     vector_path: str | None
     embedded: bool  # whether Ray is, and so has only this node
     _joining: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def load(self, worker: WorkerActors, head: HeadSpec, workers: Collection[WorkerActors]) -> RunnerInfo:
-        """Load a placed worker with its share of its node. `workers` are all of the cluster's."""
-        assert head.checkpoint is not None and worker.node_info is not None
-        if head.config.cores == "shared" and self.request.device == "cpu" and self.vector_path is not None:
+        """Load a placed worker with its share of its nodes. `workers` are all of the cluster's."""
+        assert head.checkpoint is not None
+        request = worker.request
+        if head.config.shares_cores and request.device == "cpu" and self.vector_path is not None:
             async with self._joining:
                 await worker.join_neighbours(workers)
-        num_ranks_here = self._num_workers_on(worker.node_info, workers) * self.request.num_ranks
-        num_threads = max(1, worker.node_info.num_cores // num_ranks_here)
-        memory_share = self.request.memory_share(num_ranks_here)
-        placement = Placement(self.request.device, num_threads, memory_share, self.vector_path)
-        return await worker.load(head.checkpoint, head.config, placement)
+        placements = []
+        for node in worker.nodes:
+            num_ranks_here = self._num_ranks_on(node, workers)
+            num_threads = max(1, node.num_cores // num_ranks_here)
+            memory_share = request.memory_share(num_ranks_here)
+            placements.append(Placement(request.device, num_threads, memory_share, self.vector_path))
+        return await worker.load(head.checkpoint, head.config.of_pool(request.pool_name), placements)
 
-    def _num_workers_on(self, node: NodeInfo, workers: Collection[WorkerActors]) -> int:
+    def _num_ranks_on(self, node: NodeInfo, workers: Collection[WorkerActors]) -> int:
         if self.embedded:  # those that are still being placed have no other node to go to
-            return len(workers)
-        return len([worker for worker in workers if worker.node_info and worker.node_info.node == node.node])
+            return sum(worker.request.num_ranks for worker in workers)
+        return sum(each.node == node.node for worker in workers for each in worker.nodes)
 
 
 class Supervisor:
-    def __init__(self, head: HeadHandle, spec: WorkerSpec, workers: Sequence[WorkerActors], key_root: bytes) -> None:
+    def __init__(
+        self, head: HeadHandle, spec: WorkerSpec, workers: Sequence[WorkerActors], fingerprints: Fingerprints
+    ) -> None:
         """Take over a running head and loaded workers, numbered from 0, and set the workers serving.
 
-        Every block key is rooted in `key_root` for as long as the cluster lives, whichever head and workers it has.
+        Every block key is rooted in `fingerprints` for as long as the cluster lives, whichever head and workers it has.
         """
         self._head = head
         self._spec = spec
-        self._key_root = key_root
+        self._fingerprints = fingerprints
+        self._key_root = _key_root(fingerprints)
         # Each task lasts as long as its worker does.
-        self._workers = {worker: asyncio.create_task(worker.serve(key_root, head.spec.router)) for worker in workers}
+        self._workers = {each: asyncio.create_task(each.serve(self._key_root, head.spec.router)) for each in workers}
         self._worker_ids = count(len(workers))
         self._retired: set[WorkerId] = set()  # a new router has to hear of them too
         self._worker_backoff = Backoff()
@@ -98,7 +109,7 @@ class Supervisor:
         """Wait until the first workers have joined, with any adapters. Raises RayError or StartError if they fail."""
         while True:
             view = await self._next_view()
-            if len(view.joined) >= min(len(self._workers), view.num_workers) and not view.starting:
+            if len(view.joined) >= min(len(self._workers), sum(view.wanted.values())) and not view.starting:
                 return
             if view.adapter_failure is not None:
                 raise StartError(view.adapter_failure)
@@ -137,14 +148,20 @@ class Supervisor:
         return view
 
     def _reconcile(self, view: ClusterView) -> None:
-        for worker, task in list(self._workers.items()):
-            has_surplus = len(self._workers) > view.num_workers
-            is_unwanted = has_surplus and not worker.serving
-            if task.done() or worker.id in view.removed or is_unwanted or _is_overdue(worker, view):
-                self._retire(worker, failed=not has_surplus)
-        while len(self._workers) < view.num_workers:
-            worker = WorkerActors(WorkerId(next(self._worker_ids)), self._spec.request, view.config.timeouts)
-            self._workers[worker] = asyncio.create_task(self._run_new_worker(worker, self._worker_backoff.delay_s))
+        for pool_name, num_wanted in view.wanted.items():
+            for worker in self._workers_in(pool_name):
+                has_surplus = len(self._workers_in(pool_name)) > num_wanted
+                is_unwanted = has_surplus and not worker.serving
+                has_ended = self._workers[worker].done() or worker.id in view.removed
+                if has_ended or is_unwanted or _is_overdue(worker, view):
+                    self._retire(worker, failed=not has_surplus)
+            request = self._spec.requests[pool_name]
+            for _ in range(num_wanted - len(self._workers_in(pool_name))):
+                worker = WorkerActors(WorkerId(next(self._worker_ids)), request, view.config.timeouts)
+                self._workers[worker] = asyncio.create_task(self._run_new_worker(worker, self._worker_backoff.delay_s))
+
+    def _workers_in(self, pool_name: PoolName | None) -> list[WorkerActors]:
+        return [worker for worker in self._workers if worker.request.pool_name == pool_name]
 
     def _retire(self, worker: WorkerActors, failed: bool) -> None:
         task = self._workers.pop(worker)
@@ -165,12 +182,18 @@ class Supervisor:
         await asyncio.sleep(delay_s)
         await worker.place(self._workers, self._spec.environment, timeout_s=None)  # a node may be on its way
         info = await self._spec.load(worker, self._head.spec, self._workers)
-        if info.fingerprint != self._key_root:  # its blocks would be taken for those of the other workers
+        if info.fingerprint != self._fingerprints[worker.request.pool_name]:  # its blocks would be taken for others'
             raise StartError(
                 f"its backend, or the weights now at {self._head.spec.config.model}, differ from those that the "
                 "cluster started with: put them back, or restart the cluster"
             )
         await worker.serve(self._key_root, self._head.spec.router)
+
+
+def _key_root(fingerprints: Fingerprints) -> bytes:
+    """Alike pools have the root of a cluster without any, and so find its disk cache."""
+    different = sorted(set(fingerprints.values()))
+    return different[0] if len(different) == 1 else hashlib.sha256(b"".join(different)).digest()
 
 
 def _is_overdue(worker: WorkerActors, view: ClusterView) -> bool:

@@ -10,7 +10,6 @@ from itertools import count
 from msgspec.structs import replace
 
 from ...engine.request import Update
-from ...engine.scheduling.cost import StepCost
 from ...engine.scheduling.sequence import PeerPrefix
 from ...engine.step import SequenceId
 from ...transfer.fetch.coordinator import Send
@@ -19,6 +18,7 @@ from ..messages import Admitted, Announce, Computed, Prefill, Receive, Release, 
 from .pipeline import Pipeline
 from .request_state import Attempt, Phase, RequestState
 from .route import Route
+from .routing import RouteCosts
 from .worker_state import Role
 
 
@@ -38,7 +38,7 @@ class Attempts:
 
     # The beginning and the end.
 
-    def begin(self, state: RequestState, route: Route, cost: StepCost) -> Attempt:
+    def begin(self, state: RequestState, route: Route, costs: RouteCosts) -> Attempt:
         source = route.prefill_worker
         keys = state.keys
         # A prompt that is not admitted whole may yet wait for room, so no decode worker may hold blocks for it.
@@ -62,7 +62,7 @@ class Attempts:
             link=link_between(source.endpoint, route.decode_worker.endpoint) if route.hands_off else None,
             pipeline_workers=(),
         )
-        self._charge(state, attempt, cost)
+        self._charge(state, attempt, costs)
 
         peer_prefix = None
         if route.prefix_source is not None:
@@ -83,11 +83,11 @@ class Attempts:
         del self._states[attempt.id]
         state.attempt = None
 
-    def _charge(self, state: RequestState, attempt: Attempt, cost: StepCost) -> None:
+    def _charge(self, state: RequestState, attempt: Attempt, costs: RouteCosts) -> None:
         route = attempt.route
         work_ms = {
-            Role.PREFILL: _prefill_ms(state, route.num_cached_tokens, cost),
-            Role.DECODE: cost.of_row(len(state.tokens), 1),
+            Role.PREFILL: _prefill_ms(state, route.num_cached_tokens, costs),
+            Role.DECODE: costs.step_in(route.decode_worker.pool_name).of_row(len(state.tokens), 1),
         }
         for worker, role in route.legs:
             worker.pending(role)[attempt.id] = work_ms[role]
@@ -110,7 +110,7 @@ class Attempts:
 
     # The workers' events. A worker that recomputes a sequence repeats some, which the phase tells apart.
 
-    def admitted(self, state: RequestState, num_cached_tokens: int, cost: StepCost, now_ms: float) -> None:
+    def admitted(self, state: RequestState, num_cached_tokens: int, costs: RouteCosts, now_ms: float) -> None:
         attempt = state.attempt
         assert attempt is not None
         if attempt.phase is not Phase.SENT:
@@ -120,19 +120,19 @@ class Attempts:
         if not state.has_output:
             state.trace = replace(state.trace, cached_tokens=num_cached_tokens)
         if attempt.pipeline is None:
-            self.computed(state, num_cached_tokens, cost)
+            self.computed(state, num_cached_tokens, costs)
             return
         # The handoff waits for the first chunk. The decode worker may be a helper, and must find room for that first.
         attempt.pipeline.start_helpers(num_cached_tokens)
         if attempt.pipeline.is_done:
             self._end_pipeline(attempt)
 
-    def computed(self, state: RequestState, num_tokens: int, cost: StepCost) -> None:
+    def computed(self, state: RequestState, num_tokens: int, costs: RouteCosts) -> None:
         attempt = state.attempt
         assert attempt is not None
         if attempt.phase is not Phase.PREFILL:
             return
-        attempt.route.prefill_worker.prefill_ms[attempt.id] = _prefill_ms(state, num_tokens, cost)
+        attempt.route.prefill_worker.prefill_ms[attempt.id] = _prefill_ms(state, num_tokens, costs)
         if attempt.pipeline is not None:
             self._last_stage_computed(state, attempt, attempt.pipeline, num_tokens)
         if attempt.fetches_early:
@@ -218,5 +218,7 @@ class Attempts:
             self._end_pipeline(attempt)
 
 
-def _prefill_ms(state: RequestState, num_computed: int, cost: StepCost) -> float:
-    return cost.of_row(num_computed, len(state.tokens) - num_computed)
+def _prefill_ms(state: RequestState, num_computed: int, costs: RouteCosts) -> float:
+    assert state.attempt is not None
+    step = costs.step_in(state.attempt.route.prefill_worker.pool_name)
+    return step.of_row(num_computed, len(state.tokens) - num_computed)

@@ -1,13 +1,13 @@
-"""Follows the load: chooses the roles under `ratio: auto`, and the number of workers within `workers: {min, max}`.
+"""Follows the load: chooses the roles under `ratio: auto`, and has each pool's size follow its own work.
 
-A role costs nothing to change, so roles move within a second of a burst, and get ready for it while calm. A worker
-takes minutes to start, so the cluster grows on a lasting shortage and shrinks after `timeouts.idle_s`.
+A role costs nothing to change, so roles move within a second of a burst, and get ready for it while calm.
 """
 
 import math
 from functools import partial
 
-from ...engine.config import AUTO, COLOCATED, Config, num_prefill_workers
+from ...engine.config import AUTO, COLOCATED, Config, PoolName, PoolSizes, num_prefill_workers
+from .autoscale import Autoscaler
 from .health import TICK_S
 from .load import TARGET_UTILIZATION, RoleLoad
 
@@ -18,25 +18,34 @@ _PATIENCE_TTFTS = 4  # first-token limits for which a move back, or a shortage o
 
 
 class Balancer:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, wanted: PoolSizes | None = None) -> None:
+        """`wanted` is what the last router came to."""
         self.ratio: str | None = None  # in force: never AUTO
-        self.num_workers = 0  # wanted
         self.last_change: str | None = None  # with its reason
         self.notes: list[str] = []  # every change, for the log
         self._last_move = 0  # in prefill workers
         self._chose_colocated = False  # as opposed to finding it written in the config
-        # For how long each of these has been called for.
-        self._move_s = 0.0
-        self._grow_s = 0.0
-        self._shrink_s = 0.0
-        self._peak_need = 0  # in workers, during `_shrink_s`
+        self._move_s = 0.0  # for which a move has been called for
+        wanted = wanted or {name: config.count_range(name).least for name in config.pool_names}
+        self._scalers = {name: Autoscaler(num_workers) for name, num_workers in wanted.items()}
         self.reconfigure(config)
+
+    @property
+    def wanted(self) -> PoolSizes:
+        return {name: scaler.num_workers for name, scaler in self._scalers.items()}
+
+    @property
+    def num_workers(self) -> int:
+        return sum(self.wanted.values())
 
     def reconfigure(self, config: Config) -> None:
         """Take what the config fixes. What it leaves open goes on from where it is."""
         self._config = config
-        self.num_workers = max(self.num_workers, config.written_workers or 1)
-        self.num_workers = min(self.num_workers, config.most_workers or 1)
+        for name, scaler in self._scalers.items():
+            before = scaler.num_workers
+            scaler.keep_within(config.count_range(name))
+            if name is not None and scaler.num_workers != before:  # a new ratio would otherwise seem to be free
+                self._note(f"{name} workers {before} -> {scaler.num_workers}, as the config asks")
         if config.ratio != AUTO:
             self.ratio = config.ratio
             self._last_move = 0
@@ -44,12 +53,13 @@ class Balancer:
         elif self.ratio == COLOCATED and not self._chose_colocated:
             self.ratio = None
 
-    def tick(self, load: RoleLoad, num_filled: float, num_serving: int) -> None:
-        """Call every `TICK_S`, and then apply `ratio` and `num_workers`. `num_filled` is as in `LoadMeter`."""
+    def tick(self, load: RoleLoad, num_filled: float, serving: PoolSizes) -> None:
+        """Call every `TICK_S`, and then apply `ratio` and `wanted`. `num_filled` is as in `LoadMeter`."""
+        num_serving = sum(serving.values())
         if self._config.ratio == AUTO and num_serving > 1:
             self._choose_split(load, num_filled, num_serving)
-        if num_serving:
-            self._choose_size(load, num_serving)
+        for name in serving:
+            self._choose_size(name, load, serving[name])
 
     @property
     def _patience_s(self) -> float:
@@ -98,40 +108,23 @@ class Balancer:
         self._move_s = 0.0
         self._note(f"ratio {_ratio_of(current, num_serving)} -> {self.ratio}, as {reason}")
 
-    def _choose_size(self, load: RoleLoad, num_serving: int) -> None:
-        need = self._num_needed(load, num_serving)
-        self._grow_s = self._grow_s + TICK_S if need > self.num_workers else 0.0
-        if need < self.num_workers:
-            self._shrink_s += TICK_S
-            self._peak_need = max(self._peak_need, need)
-        else:
-            self._shrink_s = 0.0
-            self._peak_need = 0
-
+    def _choose_size(self, name: PoolName | None, load: RoleLoad, num_serving: int) -> None:
+        scaler = self._scalers[name]
+        before = scaler.num_workers
         idle_s = self._config.timeouts.idle_s
-        if self._grow_s >= self._patience_s:
-            self._resize(need, str(load))
-        elif self._shrink_s >= idle_s:
-            self._resize(self._peak_need, f"no more were needed for {idle_s:g} s")
+        scaler.tick(partial(self._utilization, name, load), num_serving, self._patience_s, idle_s)
+        if scaler.num_workers != before:
+            reason = str(load) if scaler.num_workers > before else f"no more were needed for {idle_s:g} s"
+            workers = f"{name} workers" if name else "workers"
+            self._note(f"{workers} {before} -> {scaler.num_workers}, as {reason}")
 
-    def _num_needed(self, load: RoleLoad, num_serving: int) -> int:
-        config = self._config
-        # A backlog overstates the need, and more so while new workers start. So it at most doubles those that serve.
-        most = min(config.most_workers or 1, max(2 * num_serving, self.num_workers))
-        for count in range(config.written_workers or 1, most):
-            num_prefill = num_prefill_workers(config.ratio, count)
-            if config.ratio == AUTO:
-                num_prefill = _best_split(load, count, most=count - 1)
-            if load.utilization(num_prefill, count) <= TARGET_UTILIZATION:
-                return count
-        return most
-
-    def _resize(self, num_workers: int, reason: str) -> None:
-        self._note(f"workers {self.num_workers} -> {num_workers}, as {reason}")
-        self.num_workers = num_workers
-        self._grow_s = 0.0
-        self._shrink_s = 0.0
-        self._peak_need = 0
+    def _utilization(self, name: PoolName | None, load: RoleLoad, num_workers: int) -> float:
+        if name is not None:
+            return (load.prefill if name == "prefill" else load.decode) / num_workers
+        num_prefill = num_prefill_workers(self._config.ratio, num_workers)
+        if self._config.ratio == AUTO:
+            num_prefill = _best_split(load, num_workers, most=num_workers - 1)
+        return load.utilization(num_prefill, num_workers)
 
     def _note(self, change: str) -> None:
         self.last_change = change

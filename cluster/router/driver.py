@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...engine.config import Config, gives_key
+from ...engine.config import Config, PoolSizes, gives_key
 from ...engine.errors import ConfigError, StartError, UnavailableError
 from ...engine.model.adapters.adapter import Adapter
 from ...engine.request import Request, Update
@@ -26,7 +26,7 @@ from .health import TICK_S
 from .latencies import Latencies
 from .request_state import RequestId
 from .router import Router
-from .status import describe
+from .status import describe, ratio_asked
 
 log = logging.getLogger("kvbaton")
 
@@ -43,7 +43,7 @@ class ClusterView:
     """What the supervisor needs in order to keep the right workers alive, and to restart the head."""
 
     config: Config
-    num_workers: int  # wanted now
+    wanted: PoolSizes
     joined: frozenset[WorkerId]
     removed: frozenset[WorkerId]
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # those that are served, by name
@@ -89,20 +89,19 @@ class RouterDriver:
         config: Config,
         max_positions: int,
         epoch: int,
-        num_workers: int = 0,
+        wanted: PoolSizes | None = None,
         adapters: Mapping[str, Adapter] | None = None,
         open_adapters: OpenAdapters | None = None,
     ) -> None:
-        """`num_workers` is how many the last router wanted, if the config leaves that open.
+        """`wanted` is how many workers the last router wanted, if the config leaves that open.
 
         `adapters` are the config's, opened. `open_adapters` is needed in order to apply others.
         """
-        self._router = Router(config, max_positions, epoch, adapters)
+        self._router = Router(config, max_positions, epoch, adapters, wanted)
         self._adapters = self._router.adapters
         self._open_adapters = open_adapters
         self._changing_adapters = asyncio.Lock()
         self._balancer = self._router.balancer
-        self._balancer.num_workers = max(self._balancer.num_workers, num_workers)
         # A new cluster takes requests once all its workers have joined, are connected and hold the adapters.
         # A restarted router does once any has joined.
         self._num_awaited_workers = self._balancer.num_workers if epoch == 0 else 1
@@ -189,7 +188,7 @@ class RouterDriver:
 
     def _reconfigure(self, config: Config) -> None:
         self._router.reconfigure(config)
-        log.info("now workers %s, ratio %s, %s", config.workers, config.ratio or "1:1", config.slo)
+        log.info("now workers %s, ratio %s, %s", self._balancer.num_workers, ratio_asked(self._router), config.slo)
         self._view_changed.set()
         self._flush()
 
@@ -224,7 +223,7 @@ class RouterDriver:
         self._view_changed.clear()
         return ClusterView(
             config=self._router.config,
-            num_workers=self._balancer.num_workers,
+            wanted=self._balancer.wanted,
             joined=frozenset(self._router.workers),
             removed=frozenset(self._router.removed),
             adapters=self._adapters.served,

@@ -26,7 +26,8 @@ def with_helpers(
     if not (_can_be_stage(last, state) and _can_be_pipelined(route, state)):
         return route
 
-    willing = [worker for worker in candidates if local_prefill or worker.role is not Role.DECODE]
+    alike = [worker for worker in candidates if worker.info.fingerprint == last.info.fingerprint]
+    willing = [worker for worker in alike if local_prefill or worker.role is not Role.DECODE]
     willing.sort(key=lambda worker: (worker.role is Role.DECODE, worker.id))  # prefill workers first
     helpers: list[WorkerState] = []
     for worker in willing:
@@ -42,10 +43,12 @@ def with_helpers(
 def _can_be_pipelined(route: Route, state: RequestState) -> bool:
     """Nobody waits for a job item, scores need every position's last layer, and a window frees blocks on the way.
 
-    A recurrent state is not passed from stage to stage.
+    A recurrent state is not passed from stage to stage, and a worker that has stages of its own is a pipeline already.
     """
     info = route.prefill_worker.info
     if state.request.background or state.request.score_prompt or info.slides or info.num_state_blocks:
+        return False
+    if info.num_stages > 1:
         return False
     has_several_chunks = len(state.tokens) - route.num_cached_tokens > info.chunk_tokens
     return has_several_chunks and info.num_residual_blocks > 0
@@ -72,11 +75,12 @@ def _compete(one: WorkerState, other: WorkerState) -> bool:
 def _prefill_ms(route: Route, state: RequestState, helpers: list[WorkerState], costs: RouteCosts) -> float:
     """The time from the prompt's admission to its first token."""
     info = route.prefill_worker.info
+    step = costs.step_in(route.prefill_worker.pool_name)
     start = route.num_cached_tokens
 
     def computing_ms(first: int, end: int) -> float:
         num_chunks = num_blocks_for(end - first, info.chunk_tokens)
-        return num_chunks * costs.step.base_ms + costs.step.of_row(first, end - first)
+        return num_chunks * step.base_ms + step.of_row(first, end - first)
 
     if not helpers:
         return computing_ms(start, len(state.tokens))

@@ -84,7 +84,7 @@ class LoadMeter:
         num_output_tokens: int,
     ) -> None:
         """Call every `TICK_S`. `num_output_tokens` counts from the router's start."""
-        queued_ms = [costs.step.of_row(0, len(state.tokens)) for state in queue]
+        queued_ms = [costs.step_in("prefill").of_row(0, len(state.tokens)) for state in queue]
         backlog_ms = sum(queued_ms) + sum(worker.prefill_ms.total for worker in workers)
         prompt_work = self._dispatched_ms / _TICK_MS + backlog_ms / slo.ttft_ms
         num_prompts = self._num_prompts + self._num_dispatched
@@ -126,7 +126,8 @@ def _running_streams(workers: Collection[WorkerState]) -> _Streams:
 
 def _load_of(demand: _Demand, costs: RouteCosts, chunk_tokens: int) -> RoleLoad:
     """Adds the steps' base time. Prompts pay it once for a whole chunk, but far more often between streams' tokens."""
-    prefill = demand.prompt_work * (1 + costs.step.weights_ms(chunk_tokens) / costs.step.of_row(0, chunk_tokens))
+    step = costs.step_in("prefill")
+    prefill = demand.prompt_work * (1 + step.weights_ms(chunk_tokens) / step.of_row(0, chunk_tokens))
     prefill = min(prefill, demand.num_prompts * _MOST_PER_REQUEST)
     decode = min(demand.decode, demand.num_streams * _MOST_PER_REQUEST)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ...engine.config import Timeouts, num_prefill_workers
+from ...engine.config import PoolSizes, Timeouts, num_prefill_workers
 from ...engine.step import WorkerId
 from ...transfer.fetch.coordinator import Send
 from ..messages import Hello, RemovePeer
@@ -47,20 +47,30 @@ class Membership:
         reasons = {worker.id: worker.health.tick() for worker in self.workers.values()}
         return {worker_id: reason for worker_id, reason in reasons.items() if reason is not None}
 
-    def assign_roles(self, ratio: str | None, num_workers: int) -> None:
-        """Apply the ratio to the workers that are here, changing as few roles as possible. Any beyond the count drain.
+    def assign_roles(self, ratio: str | None, wanted: PoolSizes) -> None:
+        """A pool's workers have its role. Without pools the ratio is applied, changing as few roles as possible.
 
-        A lone survivor becomes colocated, so the cluster serves on with either role gone. If too few are left, one that
-        was draining stays.
+        With either role gone the survivors become colocated, so the cluster serves on.
         """
-        by_seniority = sorted(self.workers.values(), key=lambda worker: (worker.draining, worker.id))
-        for place, worker in enumerate(by_seniority):
-            worker.draining = place >= num_workers
+        staying = self._drain_surplus(wanted)
+        if None not in wanted:
+            has_both = len({worker.pool_name for worker in staying}) > 1
+            for worker in staying:
+                worker.role = Role(worker.pool_name) if worker.pool_name and has_both else Role.COLOCATED
+            return
 
-        staying = by_seniority[:num_workers]
         staying.sort(key=lambda worker: (_FIRST_TO_PREFILL.index(worker.role), len(worker.decode_ms)))
         num_prefill = num_prefill_workers(ratio, len(staying))
         for worker in staying[:num_prefill]:
             worker.role = Role.PREFILL
         for worker in staying[num_prefill:]:
             worker.role = Role.DECODE if num_prefill else Role.COLOCATED
+
+    def _drain_surplus(self, wanted: PoolSizes) -> list[WorkerState]:
+        """Returns the workers that stay. If too few are left, one that was draining does."""
+        num_places = dict(wanted)
+        by_seniority = sorted(self.workers.values(), key=lambda worker: (worker.draining, worker.id))
+        for worker in by_seniority:
+            worker.draining = num_places[worker.pool_name] <= 0
+            num_places[worker.pool_name] -= 1
+        return [worker for worker in by_seniority if not worker.draining]

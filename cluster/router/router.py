@@ -5,7 +5,7 @@ commands for workers and the updates for users. Each request gets exactly one la
 """
 
 from bisect import insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -14,12 +14,11 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from ...engine.config import Config
+from ...engine.config import Config, PoolSizes
 from ...engine.errors import UnavailableError
 from ...engine.kv.keys import key_chain
 from ...engine.model.adapters.adapter import Adapter
 from ...engine.request import Finish, Request, Update
-from ...engine.scheduling.budget import step_limit_ms
 from ...engine.scheduling.cost import StepCost
 from ...engine.scheduling.sequence import Priority
 from ...engine.step import RunnerInfo, WorkerId
@@ -34,10 +33,9 @@ from .health import TICK_S
 from .limits import check_length, check_queue
 from .load import LoadMeter
 from .membership import Membership
-from .neighbours import costs_when_crowded
 from .recovery import Fail, Replay, recover
 from .request_state import RequestId, RequestState
-from .routing import RouteCosts, is_first_gap_at_risk
+from .routing import RouteCosts, is_first_gap_at_risk, route_costs
 from .worker_state import WorkerState
 
 # A prompt is due this many times its own prefill time after it arrives. So a short one overtakes a long one, but only
@@ -64,14 +62,19 @@ class Totals:
 
 class Router:
     def __init__(
-        self, config: Config, max_positions: int, epoch: int = 0, adapters: Mapping[str, Adapter] | None = None
+        self,
+        config: Config,
+        max_positions: int,
+        epoch: int = 0,
+        adapters: Mapping[str, Adapter] | None = None,
+        wanted: PoolSizes | None = None,
     ) -> None:
-        """`config.workers` must be set. Each router of a cluster has a higher `epoch`, so its ids are new."""
+        """The config must give its workers. Each router of a cluster has a higher `epoch`, so its ids are new."""
         self.config = config
         self.totals = Totals()
         self.notes: list[str] = []  # for the log
         self.meter = LoadMeter()
-        self.balancer = Balancer(config)
+        self.balancer = Balancer(config, wanted)
         self._membership = Membership(config.timeouts, self._send)
         self.workers = self._membership.workers
         self.removed = self._membership.removed
@@ -145,7 +148,8 @@ class Router:
     def _priority_of(self, request: Request, now_ms: float) -> Priority:
         due_ms = now_ms
         if not (request.background or request.is_beam_step):
-            due_ms += _DUE_AFTER_PREFILLS * self._costs.step.of_row(0, len(request.prompt) + len(request.output))
+            num_tokens = len(request.prompt) + len(request.output)
+            due_ms += _DUE_AFTER_PREFILLS * self._costs.step_in("prefill").of_row(0, num_tokens)
         return Priority(request.background, request.priority, due_ms)
 
     def dispatch(self, now_ms: float) -> None:
@@ -161,7 +165,7 @@ class Router:
             list(self._queue), self._attempts.states(), workers, self._costs, local_prefill, long_prefill
         ):
             self._queue.remove(state)
-            attempt = self._attempts.begin(state, route, self._costs.step)
+            attempt = self._attempts.begin(state, route, self._costs)
             self.meter.dispatched(route.prefill_worker.prefill_ms[attempt.id])
 
     def cancel(self, request_id: RequestId) -> None:
@@ -264,9 +268,9 @@ class Router:
                 self._attempts.produced(state, event.update, now_ms)
                 deliver(state, event.update)
             case messages.Admitted():
-                self._attempts.admitted(state, event.num_cached_tokens, self._costs.step, now_ms)
+                self._attempts.admitted(state, event.num_cached_tokens, self._costs, now_ms)
             case messages.Computed():
-                self._attempts.computed(state, event.num_tokens, self._costs.step)
+                self._attempts.computed(state, event.num_tokens, self._costs)
             case messages.Received():
                 if not event.complete:
                     self.totals.recomputed_handoffs += 1
@@ -336,8 +340,8 @@ class Router:
         if self._smallest_pool is not None:
             workers = self.workers.values()
             self.meter.tick(workers, self._queue, self._costs, self.config.slo, self.totals.output_tokens)
-            serving = [worker for worker in workers if not worker.draining]
-            self.balancer.tick(self.meter.load, self.meter.num_filled, len(serving))
+            serving = Counter(worker.pool_name for worker in workers if not worker.draining)
+            self.balancer.tick(self.meter.load, self.meter.num_filled, serving)
         self._assign_roles()
 
         self.adapters.tick(self._requests.values())
@@ -359,17 +363,14 @@ class Router:
     def _assign_roles(self) -> None:
         """Apply the config and the balancer's choices. Each worker hears of them in a ping, which it has to answer."""
         self.balancer.reconfigure(self.config)
-        self._membership.assign_roles(self.balancer.ratio, self.balancer.num_workers)
+        self._membership.assign_roles(self.balancer.ratio, self.balancer.wanted)
         slo = self.config.slo
         for worker in self.workers.values():
             self._send(worker.id, messages.Ping(slo.ttft_ms, slo.gap_ms))
 
     def _update_costs(self) -> None:
-        # One set of costs for all: a worker that once looked slow would otherwise get no work to correct that with.
         if self.workers:
-            cost = StepCost.mean(costs_when_crowded(self.workers.values()))
-            limit_ms = step_limit_ms(cost, self.config.slo, has_streams=True)
-            self._costs = RouteCosts(cost, limit_ms, self._transfers.block_ms, self.config.slo.ttft_ms)
+            self._costs = route_costs(self.workers.values(), self.config.slo, self._transfers.block_ms)
 
     def _drain(self, worker: WorkerState, now_ms: float) -> None:
         """Replay the worker's streams with it as their prefill worker, so that their KV moves by handoff."""

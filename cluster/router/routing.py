@@ -6,16 +6,18 @@ queue in front of it costs more than fetching or computing it elsewhere. A promp
 that saves it more time than it takes from the streams there.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import compress
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
-from ...engine.scheduling.budget import busy_weights_ms
+from ...engine.config import PoolName, Slo
+from ...engine.scheduling.budget import busy_weights_ms, step_limit_ms
 from ...engine.scheduling.cost import StepCost
-from .neighbours import are_neighbours
+from .neighbours import are_neighbours, costs_when_crowded
 from .prefix_index import num_matching_in_each
 from .request_state import RequestState
 from .route import Route
@@ -27,10 +29,25 @@ _SPARING_TTFT_SHARE = 0.25  # the most that a prompt which can meet `slo.ttft_ms
 
 @dataclass(frozen=True)
 class RouteCosts:
-    step: StepCost
+    step: StepCost  # on a worker that decodes
     step_limit_ms: float  # on a worker that has streams
     block_ms: float  # to move one block
     ttft_ms: float = inf  # the limit
+    pool_steps: Mapping[PoolName | None, StepCost] = field(default_factory=dict)
+
+    def step_in(self, pool_name: PoolName | None) -> StepCost:
+        """A pool that is empty, or that the cluster lacks, leaves its work to the workers that decode."""
+        return self.pool_steps.get(pool_name, self.step)
+
+
+def route_costs(workers: Collection[WorkerState], slo: Slo, block_ms: float) -> RouteCosts:
+    """One cost for a whole pool: a worker that once looked slow would otherwise get no work to correct that with."""
+    by_pool = defaultdict(list)
+    for worker, cost in zip(workers, costs_when_crowded(workers), strict=True):
+        by_pool[worker.pool_name].append(cost.of_round(worker.info.num_stages))
+    steps = {name: StepCost.mean(costs) for name, costs in by_pool.items()}
+    step = steps.get("decode") or next(iter(steps.values()))
+    return RouteCosts(step, step_limit_ms(step, slo, has_streams=True), block_ms, slo.ttft_ms, steps)
 
 
 class _Option(NamedTuple):
@@ -124,14 +141,17 @@ class RouteEstimator:
 
         # Most workers have none of a prompt, or the same few blocks, so each length is priced once.
         num_on_peer, peer = self._longest_fetchable()
-        self._starts: dict[int, _PrefillStart] = {}
-        self._handoff_ms: dict[int, float] = {}
-        for num_cached in set(matches):
-            start = self._start_after(num_cached, num_cached, 0.0, None)
-            self._starts[num_cached] = self._or_fetching(start, num_cached, num_on_peer, costs.block_ms, peer)
-            self._handoff_ms[num_cached] = (
-                self._window.num_places(num_cached, len(keys), self._num_tokens) * costs.block_ms
-            )
+        self._starts: dict[PoolName | None, dict[int, _PrefillStart]] = {}
+        for pool_name in {worker.pool_name for worker in workers}:
+            step = costs.step_in(pool_name)
+            starts = self._starts[pool_name] = {}
+            for num_cached in set(matches):
+                start = self._start_after(step, num_cached, num_cached, 0.0, None)
+                starts[num_cached] = self._or_fetching(step, start, num_cached, num_on_peer, costs.block_ms, peer)
+        self._handoff_ms = {
+            num_cached: self._window.num_places(num_cached, len(keys), self._num_tokens) * costs.block_ms
+            for num_cached in set(matches)
+        }
 
     # The kinds of route.
 
@@ -159,7 +179,8 @@ class RouteEstimator:
         prefill_ms, prefill_worker = _cheapest(prefill_workers, self._prefill_ms(prefill_workers))
         handoffs_ms = [self._handoff_ms[self._num_cached[worker]] for worker in decode_workers]
         decode_ms, decode_worker = self._cheapest_to_decode(decode_workers, handoffs_ms)
-        own_step_ms = self._costs.step.base_ms  # on a decode worker, the prompt would join a step that runs anyway
+        # On a decode worker, the prompt would join a step that runs anyway.
+        own_step_ms = self._costs.step_in(prefill_worker.pool_name).base_ms
         return _Option(own_step_ms + prefill_ms + decode_ms, self._route(prefill_worker, decode_worker))
 
     def unless_in_vain(self, handoff: _Option, decode_workers: Sequence[WorkerState]) -> _Option:
@@ -192,11 +213,7 @@ class RouteEstimator:
 
     def _own_ms(self, workers: Sequence[WorkerState]) -> list[float]:
         """For each worker, the time that this prompt alone would take."""
-        # This loop is much of a decision's time, so a worker with no tiers is spared a call.
-        return [
-            (self._start_on(worker) if worker.index.tiered else self._starts[self._num_cached[worker]]).cost_ms
-            for worker in workers
-        ]
+        return [self._start_on(worker).cost_ms for worker in workers]
 
     def _delay_ms(self, worker: WorkerState, own_ms: float, wait_ms: float) -> float:
         """What the prompt takes from the worker's streams, each of which waits for all of its chunks.
@@ -215,11 +232,12 @@ class RouteEstimator:
 
     def _start_on(self, worker: WorkerState) -> _PrefillStart:
         num_cached = self._num_cached[worker]
-        start = self._starts[num_cached]
+        start = self._starts[worker.pool_name][num_cached]
         if not worker.index.tiered:
             return start
         num_loadable = worker.index.num_loadable(self._reusable_keys)
-        return self._or_fetching(start, num_cached, num_loadable, worker.tier_block_ms, None)
+        step = self._costs.step_in(worker.pool_name)
+        return self._or_fetching(step, start, num_cached, num_loadable, worker.tier_block_ms, None)
 
     def _longest_fetchable(self) -> tuple[int, WorkerState | None]:
         """The most blocks of the prompt that one worker could send now, and that worker."""
@@ -235,20 +253,26 @@ class RouteEstimator:
         return longest, peer
 
     def _or_fetching(
-        self, start: _PrefillStart, num_cached: int, num_blocks: int, block_ms: float, peer: WorkerState | None
+        self,
+        step: StepCost,
+        start: _PrefillStart,
+        num_cached: int,
+        num_blocks: int,
+        block_ms: float,
+        peer: WorkerState | None,
     ) -> _PrefillStart:
         """`start`, unless it is cheaper to fetch the blocks up to `num_blocks`."""
         if num_blocks <= num_cached:
             return start
-        fetching = self._start_after(num_cached, num_blocks, block_ms, peer)
+        fetching = self._start_after(step, num_cached, num_blocks, block_ms, peer)
         return fetching if fetching.cost_ms < start.cost_ms else start
 
     def _start_after(
-        self, num_cached: int, num_blocks: int, block_ms: float, peer: WorkerState | None
+        self, step: StepCost, num_cached: int, num_blocks: int, block_ms: float, peer: WorkerState | None
     ) -> _PrefillStart:
         num_skipped = num_blocks * self._block_size
         fetch_ms = self._window.num_places(num_cached, num_blocks, num_skipped) * block_ms
-        compute_ms = self._costs.step.of_row(num_skipped, self._num_tokens - num_skipped)
+        compute_ms = step.of_row(num_skipped, self._num_tokens - num_skipped)
         return _PrefillStart(fetch_ms + compute_ms, num_skipped, peer)
 
     # Decode.

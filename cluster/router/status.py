@@ -5,7 +5,7 @@ from dataclasses import asdict
 from itertools import combinations
 from typing import Any
 
-from ...engine.config import COLOCATED
+from ...engine.config import COLOCATED, POOL_NAMES
 from ...engine.model.adapters.adapter import Adapter
 from ...transfer.fetch.link import link_between
 from ...transfer.fetch.tier_index import TierStats
@@ -22,7 +22,7 @@ def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, A
     return {
         "model": config.served_names[0],
         "adapters": _describe_adapters(router.adapters.served, workers),
-        "ratio": COLOCATED if config.most_workers == 1 else config.ratio or "1:1",
+        "ratio": ratio_asked(router),
         "ratio_in_force": _ratio_in_force(workers),
         "wanted_workers": balancer.num_workers,
         "worker_range": {"min": config.written_workers, "max": config.most_workers},
@@ -51,6 +51,13 @@ def _describe_adapters(adapters: Mapping[str, Adapter], workers: list[WorkerStat
     ]
 
 
+def ratio_asked(router: Router) -> str:
+    config = router.config
+    if config.has_pools:
+        return ":".join(str(router.balancer.wanted[name]) for name in POOL_NAMES)
+    return COLOCATED if config.most_workers == 1 else config.ratio or "1:1"
+
+
 def _ratio_in_force(workers: list[WorkerState]) -> str:
     """The roles of the workers that are staying. Under `ratio: auto`, this is what has been chosen."""
     roles = [worker.role for worker in workers if not worker.draining]
@@ -63,8 +70,11 @@ def _describe_worker(worker: WorkerState) -> dict[str, Any]:
     return {
         "id": worker.id,
         "role": worker.role.value,
+        "pool": worker.pool_name,
         "leaving": worker.draining,
         "node": worker.endpoint.rendezvous[0],
+        "rank_nodes": [rank.rendezvous[0] for rank in worker.endpoint.ranks],
+        "stages": worker.info.num_stages,
         "pid": worker.pid,
         "backend": worker.info.backend,
         "weights": worker.info.weights,

@@ -41,6 +41,7 @@ class WorkerState:
         self.id = hello.worker_id
         self.pid = hello.pid
         self.endpoint = hello.endpoint
+        self.pool_name = hello.pool_name
         self.info = hello.info
         self.window = Window(hello.info)
         self.role = Role.COLOCATED

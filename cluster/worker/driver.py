@@ -128,8 +128,8 @@ class WorkerDriver:
                 self._worker.handle(command)
                 if isinstance(command, LinkCommand):
                     self._link_commands.append(command)
-            # With several ranks only the stepping thread issues, so that all ranks order transfers and steps alike.
-            if not self._links.endpoint.followers:
+            # Otherwise only the stepping thread issues, so that all ranks order transfers and steps alike.
+            if not self._links.endpoint.takes_turns:
                 self._issue_link_commands()
             self._flush()
             self._changed.notify()

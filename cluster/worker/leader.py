@@ -1,12 +1,13 @@
 """Makes a worker's ranks look like one runner, with one set of links and tiers.
 
-The leader is rank 0, which has the scheduler. It sends the followers every plan, transfer, tier operation and change
-of adapters as it issues them itself. Each rank moves, stores and reads its own shard, so such work has ended only once
-it has on all ranks. Without tensor parallelism there are no followers.
+The leader is rank 0, which has the scheduler and is in the last stage, where the logits are. It sends the followers
+every plan, transfer, tier operation and change of adapters as it issues them itself. Each rank moves, stores and reads
+its own shard, so such work has ended only once it has on all ranks. A worker of one rank has no followers.
 """
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -18,7 +19,7 @@ from ...engine.kv.keys import BlockKey
 from ...engine.model.adapters.adapter import Adapter
 from ...engine.request import Sampling
 from ...engine.step import Row, RowResult, Runner, SampleRequest, StepPlan
-from ...transfer.fetch.link import Endpoint, Links, OnEnd, Transfer
+from ...transfer.fetch.link import Endpoint, Links, OnEnd, Transfer, rank_pairs
 from ...transfer.fetch.tier import OnTierResult, Tier, TierOp, TierResult, Tiers, TouchBlocks
 from ...transfer.io.connection import Connection
 from ...transfer.io.listener import Listener
@@ -64,24 +65,24 @@ def accept_followers(listener: Listener, secret: bytes, num_ranks: int, deadline
 class _RankResults(Generic[_T]):
     """Collects every rank's result for each numbered piece of work. Any thread may call it."""
 
-    def __init__(self, num_ranks: int) -> None:
-        self._num_ranks = num_ranks
+    def __init__(self) -> None:
         self._results: dict[int, list[_T]] = {}
-        self._callbacks: dict[int, Callable[[list[_T]], None]] = {}
+        self._expected: dict[int, tuple[int, Callable[[list[_T]], None]]] = {}
         self._lock = threading.Lock()
 
-    def expect(self, number: int, on_all: Callable[[list[_T]], None]) -> None:
+    def expect(self, number: int, num_results: int, on_all: Callable[[list[_T]], None]) -> None:
         with self._lock:
             self._results[number] = []
-            self._callbacks[number] = on_all
+            self._expected[number] = num_results, on_all
 
     def add(self, number: int, result: _T) -> None:
         with self._lock:
             self._results[number].append(result)
-            if len(self._results[number]) < self._num_ranks:
+            num_results, on_all = self._expected[number]
+            if len(self._results[number]) < num_results:
                 return
             results = self._results.pop(number)
-            on_all = self._callbacks.pop(number)
+            del self._expected[number]
         on_all(results)
 
 
@@ -100,10 +101,12 @@ class Leader:
         self._tiers = tiers
         self._adapters = adapters
         self._followers = [follower.connection for follower in followers]
-        self._transfer_errors = _RankResults[str | None](1 + len(followers))
-        self._tier_results = _RankResults[TierResult](1 + len(followers))
-        self._adapter_failures = _RankResults[Failures](1 + len(followers))
-        self._sending = threading.Lock()  # tier operations come from any thread
+        self._num_ranks = 1 + len(followers)
+        self._in_earlier_stages: deque[StepPlan] = deque()
+        self._transfer_errors = _RankResults[str | None]()
+        self._tier_results = _RankResults[TierResult]()
+        self._adapter_failures = _RankResults[Failures]()
+        self._sending = threading.Lock()  # transfers and tier operations come from any thread
 
     def listen(self, on_loss: Callable[[], None]) -> None:
         """Begin taking in the followers' results. `on_loss` is called if a follower ever goes."""
@@ -113,38 +116,52 @@ class Leader:
     def launch(self, plan: StepPlan) -> None:
         if self._followers:
             rows = tuple(map(_for_followers, plan.rows))
-            self._send_to_all(RunStep(StepPlan(rows, copies=plan.copies)))
-        self._runner.launch(plan)
+            self._send(self._followers, RunStep(StepPlan(rows, copies=plan.copies)))
+        if self.info.num_stages == 1:
+            self._runner.launch(plan)
+        else:  # running it now would keep this thread from planning the first stage's next step
+            self._in_earlier_stages.append(plan)
 
     def collect(self) -> list[RowResult]:
-        """The followers have written their KV too: the step's last collective comes after that."""
+        """The followers have written their KV too: their last collective, or their residuals, come after that."""
+        if self._in_earlier_stages:
+            self._runner.launch(self._in_earlier_stages.popleft())
         return self._runner.collect()
 
     def start(self, transfer: Transfer, on_end: OnEnd) -> None:
-        self._transfer_errors.expect(transfer.number, lambda errors: on_end(transfer.number, _first_error(errors)))
-        self._send_to_each([StartShardTransfer(replace(transfer, peer=peer)) for peer in transfer.peer.followers])
-        self._links.start(transfer, self._transfer_errors.add)
+        if transfer.target_blocks is None:
+            own_and_peer = [(pair.sender, pair.receiver) for pair in rank_pairs(self.endpoint, transfer.peer)]
+        else:
+            own_and_peer = [(pair.receiver, pair.sender) for pair in rank_pairs(transfer.peer, self.endpoint)]
+        number = transfer.number
+        self._transfer_errors.expect(number, len(own_and_peer), lambda errors: on_end(number, _first_error(errors)))
+        for own_rank, peer_rank in own_and_peer:
+            between_ranks = replace(transfer, peer=transfer.peer.ranks[peer_rank])
+            if own_rank == 0:
+                self._links.start(between_ranks, self._transfer_errors.add)
+            else:
+                self._send([self._followers[own_rank - 1]], StartShardTransfer(between_ranks))
 
     def remove_peer(self, peer: Endpoint) -> None:
-        self._send_to_each([RemovePeer(peer_rank) for peer_rank in peer.followers])
-        self._links.remove_peer(peer)
+        for peer_rank in peer.ranks:
+            self._send(self._followers, RemovePeer(peer_rank))
+            self._links.remove_peer(peer_rank)
 
     def submit(self, op: TierOp, on_result: OnTierResult) -> None:
         if not isinstance(op, TouchBlocks):
-            self._tier_results.expect(op.number, lambda results: on_result(_combined(results)))
-        if self._followers:
-            with contextlib.suppress(OSError):  # the thread that listens to the follower will find it gone too
-                self._send_to_all(op)
+            self._tier_results.expect(op.number, self._num_ranks, lambda results: on_result(_combined(results)))
+        self._send(self._followers, op)
         self._tiers.submit(op, self._add_tier_result)
 
     def read_adapters(self, number: int, adapters: Sequence[Adapter], on_read: OnRead) -> None:
-        self._adapter_failures.expect(number, lambda failures: on_read(number, _all_failures(failures)))
-        with contextlib.suppress(OSError):  # the thread that listens to the follower will find it gone too
-            self._send_to_all(ReadAdapters(number, tuple(adapters)))
+        self._adapter_failures.expect(
+            number, self._num_ranks, lambda failures: on_read(number, _all_failures(failures))
+        )
+        self._send(self._followers, ReadAdapters(number, tuple(adapters)))
         self._adapters.read_adapters(number, adapters, self._adapter_failures.add)
 
     def use_adapters(self, digests: Collection[str]) -> None:
-        self._send_to_all(UseAdapters(tuple(digests)))
+        self._send(self._followers, UseAdapters(tuple(digests)))
         self._adapters.use_adapters(digests)
 
     def close(self) -> None:
@@ -153,14 +170,11 @@ class Leader:
         self._links.close()
         self._tiers.close()
 
-    def _send_to_all(self, command: LeaderCommand) -> None:
-        with self._sending:
-            Connection.send_to_all(self._followers, command)
-
-    def _send_to_each(self, commands: Sequence[StartShardTransfer | RemovePeer]) -> None:
-        with self._sending:
-            for follower, command in zip(self._followers, commands, strict=True):
-                follower.send(command)
+    def _send(self, followers: Sequence[Connection], command: LeaderCommand) -> None:
+        if not followers:
+            return
+        with self._sending, contextlib.suppress(OSError):  # the thread that listens to one will find it gone too
+            Connection.send_to_all(followers, command)
 
     def _listen_to(self, follower: Connection, on_loss: Callable[[], None]) -> None:
         with contextlib.suppress(OSError):

@@ -6,7 +6,7 @@ must therefore watch for one that is frozen (`cluster/launch/watchdog.py`), and 
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -14,21 +14,19 @@ import torch
 
 from ...decode.speculation.proposers import load_proposer
 from ...decode.speculation.runner import SpeculativeRunner
-from ...engine.config import Config
-from ...engine.cores import Cores, OwnCores
+from ...engine.config import Config, PoolName
+from ...engine.cores import Cores, OwnCores, StageCores
 from ...engine.errors import StartError
 from ...engine.model.adapters.weights import read_adapter
 from ...engine.model.spec import Checkpoint
 from ...engine.model.weights import fetch_weights
 from ...engine.placement import Placement
+from ...engine.runtime.agreement import from_leader
 from ...engine.runtime.load import load_runner, settle_gpu_memory
 from ...engine.runtime.probe import probe
 from ...engine.scheduling.cost import CostFit
 from ...engine.step import Runner, RunnerInfo, WorkerId
-from ...transfer.io.connection import Address, Connection
-from ...transfer.io.listener import Listener
-from ...transfer.io.waiting import Deadline
-from ...transfer.links.group import Group, join_group, rank_secret
+from ...transfer.io.connection import Address
 from ...transfer.links.memory import PoolMemory
 from ...transfer.links.nccl import check_nccl
 from ...transfer.links.rank_links import RankLinks
@@ -36,19 +34,11 @@ from ...transfer.tiers.folders import claim_number
 from ...transfer.tiers.rank_tiers import RankTiers, open_stores
 from .adapters import RankAdapters
 from .driver import WorkerDriver
-from .follower import FollowerRank, join_leader
-from .leader import JoinedFollower, Leader, accept_followers
+from .follower import FollowerRank
+from .leader import Leader
+from .meeting import Meeting, RankLocation
 from .rank_messages import RankHello
 from .worker import Worker
-
-_LOADING_S = 7 * 24 * 3600.0  # gloo has no way to say "no limit"
-
-
-@dataclass(frozen=True)
-class RankLocation:
-    rank: int  # within its worker
-    node: str  # Ray's id of the host
-    host: str  # the IP address to listen on
 
 
 class LeaderRank:
@@ -66,12 +56,19 @@ class LeaderRank:
         self._cores = cores
         self._driver: WorkerDriver | None = None  # while serving
 
-    def serve(self, worker_id: WorkerId, key_root: bytes, router: Address) -> None:
+    def serve(self, worker_id: WorkerId, key_root: bytes, router: Address, pool_name: PoolName | None = None) -> None:
         """Work until `stop`, or until a follower is lost. The followers must be following, as this runs steps."""
         with self._claims, closing(self._leader):
             fit = CostFit(probe(self._runner, self._max_positions, self._cores), self.info.chosen_share)
-            takes_turns = self._leader.endpoint.takes_turns
-            worker = Worker(worker_id, self._runner.info, key_root, fit, self._leader.contents, takes_turns=takes_turns)
+            worker = Worker(
+                worker_id,
+                self._runner.info,
+                key_root,
+                fit,
+                self._leader.contents,
+                takes_turns=self._leader.endpoint.takes_turns,
+                pool_name=pool_name,
+            )
             self._driver = WorkerDriver(
                 worker, self._runner, links=self._leader, tiers=self._leader, adapters=self._leader, cores=self._cores
             )
@@ -100,17 +97,15 @@ def load_rank(
     On a GPU, run the rank on the thread that loaded it. Raises StartError.
     """
     is_leader = location.rank == 0
-    step_s = config.timeouts.step_s
-    group = None
-    if rendezvous is not None:
-        group = join_group(rendezvous, location.rank, config.tensor_parallel, location.host, placement.device, step_s)
-        group.set_timeout(_LOADING_S)
-        placement = replace(placement, group=group)
-
     claims = ExitStack()
+    meeting = None
+    if rendezvous is not None:
+        meeting = claims.enter_context(closing(Meeting(rendezvous, location, config, placement.device)))
+        placement = replace(placement, group=meeting.group, relay=meeting.relay)
+
     disk_number = _claim_disk_number(config, placement, is_leader, claims)
     proposer = None
-    if is_leader:  # the draft model goes first, as a GPU's pool takes whatever memory is left
+    if is_leader and placement.relay is None:  # the draft model goes first, as a GPU's pool takes what memory is left
         proposer = load_proposer(checkpoint, config, placement)
     memory = PoolMemory(placement.device)
     runner = load_runner(checkpoint, config, placement, memory.allocate)
@@ -119,21 +114,22 @@ def load_rank(
         settle_gpu_memory(checkpoint, runner, config, placement)
     stores = open_stores(config, runner.pool, runner.info.fingerprint, disk_number, location.rank, memory.copier)
     tiers = RankTiers(stores)
-    takes_turns = memory.device == "cuda" and group is not None
-    links = RankLinks(memory, runner.pool, location.node, location.host, config.timeouts.transfer_s, takes_turns)
-    read = partial(read_adapter, table=checkpoint.spec.tensors, rank=location.rank, num_ranks=config.tensor_parallel)
+    takes_turns = memory.device == "cuda" and placement.group is not None
+    transfer_s = config.timeouts.transfer_s
+    links = RankLinks(
+        memory, runner.pool, location.node, location.host, transfer_s, takes_turns, runner.info.block_slice
+    )
+    group_size = config.tensor_parallel
+    read = partial(read_adapter, table=checkpoint.spec.tensors, rank=location.rank % group_size, num_ranks=group_size)
     adapters = RankAdapters(read, runner.set_adapters)
 
-    followers: list[JoinedFollower] = []
-    if rendezvous is not None:
-        assert group is not None
-        if not is_leader:
-            connection = _meet_leader(group, rendezvous, placement, RankHello(links.endpoint, tiers.contents), step_s)
-            return FollowerRank(runner, links, tiers, adapters, connection)
-        followers = _meet_followers(group, rendezvous, placement, step_s)
+    if meeting is not None and not is_leader:
+        connection = meeting.with_leader(placement, RankHello(links.endpoint, tiers.contents))
+        return FollowerRank(runner, links, tiers, adapters, connection, claims)
+    followers = [] if meeting is None else meeting.with_followers(placement)
 
     leader = Leader(runner, links, tiers, adapters, followers)
-    cores: Cores = placement.sharing.cores if placement.sharing else OwnCores()
+    cores = _cores(placement)
     worker_runner: Runner = leader
     if proposer is not None:
         worker_runner = SpeculativeRunner(leader, proposer, config.speculation.tokens, cores)
@@ -147,35 +143,17 @@ def _claim_disk_number(config: Config, placement: Placement, is_leader: bool, cl
     """The worker's folder in the disk tier. The leader claims it for all ranks, whose files must shard one cache."""
     if not config.kv.disk_path:
         return 0
-    number = 0
+    number = None
     if is_leader:
         number, lock = claim_number(config.kv.disk_path)
         claims.enter_context(lock)
-    return _broadcast(number, placement)
+    return from_leader(number, placement)
 
 
-def _meet_followers(group: Group, rendezvous: Address, placement: Placement, step_s: float) -> list[JoinedFollower]:
-    with closing(Listener(rendezvous.host, hold_s=step_s)) as listener:
-        _broadcast(listener.port, placement)  # this waits for the slowest rank to load, so deadlines begin after it
-        group.set_timeout(step_s)
-        return accept_followers(listener, rendezvous.secret, group.size, Deadline.after(step_s))
-
-
-def _meet_leader(
-    group: Group, rendezvous: Address, placement: Placement, hello: RankHello, step_s: float
-) -> Connection:
-    """The followers' half of `_meet_followers`. The rendezvous is on the leader's host."""
-    port = _broadcast(0, placement)
-    group.set_timeout(step_s)
-    leader = Address(rendezvous.host, port, rank_secret(rendezvous.secret, group.rank))
-    return join_leader(leader, hello, Deadline.after(step_s))
-
-
-def _broadcast(value: int, placement: Placement) -> int:
-    """The leader's value, on every rank. The followers' own values are ignored."""
-    if placement.group is None:
-        return value
-    return int(placement.group.all_gather(torch.tensor([value], device=placement.device))[0])
+def _cores(placement: Placement) -> Cores:
+    if placement.relay is not None:
+        return StageCores(placement.relay)
+    return placement.sharing.cores if placement.sharing else OwnCores()
 
 
 def _check_pool_holds_max_length(config: Config, info: RunnerInfo) -> None:

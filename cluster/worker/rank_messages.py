@@ -1,4 +1,4 @@
-"""What a tensor-parallel worker's leader (rank 0) and its followers say to each other, over one connection each."""
+"""What a worker's leader (rank 0) and its followers say to each other, over one connection each."""
 
 from msgspec import Struct, msgpack
 
@@ -18,7 +18,7 @@ class RunStep(Message, frozen=True):
 
 
 class StartShardTransfer(Message, frozen=True):
-    transfer: Transfer  # its peer is the same rank of the other worker
+    transfer: Transfer  # its peer is one rank of the other worker. A rank may get several for one transfer
 
 
 class ReadAdapters(Message, frozen=True):

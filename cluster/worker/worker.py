@@ -10,7 +10,7 @@ from typing import NamedTuple, assert_never
 
 from ...decode.scheduler import DecodeScheduler
 from ...decode.speculation.policy import DraftPolicy, as_run
-from ...engine.config import Slo
+from ...engine.config import PoolName, Slo
 from ...engine.kv.keys import BlockKey, key_chain
 from ...engine.kv.pool import BlockPool
 from ...engine.request import Finish, Update
@@ -57,12 +57,14 @@ class Worker:
         tier_contents: Mapping[Tier, list[BlockKey]] | None = None,
         draft_policy: DraftPolicy | None = None,
         takes_turns: bool = False,
+        pool_name: PoolName | None = None,
     ) -> None:
         self.id = id
+        self._pool_name = pool_name
         self._info = info
         self._key_root = key_root
         self._fit = fit
-        self._slo = Slo()
+        self._slo = Slo().per_stage(info.num_stages)
 
         self._pool = BlockPool(info.num_blocks)
         self._tiers = TierIndex(tier_contents or {})
@@ -74,7 +76,7 @@ class Worker:
         self._queues = SequenceQueues()
         prefixes = PrefixFinder(self._blocks, self._tiers)
         self._prefill = PrefillScheduler(self._queues, self._set_status, self._blocks, prefixes, self._receiver)
-        self._decode = DecodeScheduler(self._queues, self._set_status, self._blocks, self._receiver)
+        self._decode = DecodeScheduler(self._queues, self._set_status, self._blocks, self._receiver, info.num_stages)
         self._draft_policy = draft_policy or DraftPolicy(info)
         self._turns = Turns(self._fetcher, self._queues) if takes_turns else None
 
@@ -275,7 +277,7 @@ class Worker:
             case messages.RemovePeer():
                 self._fetcher.remove_peer(command.peer)
             case messages.Ping():
-                self._slo = command.slo
+                self._slo = command.slo.per_stage(self._info.num_stages)
                 self._events.append(self._heartbeat())
             case _:
                 assert_never(command)
@@ -352,6 +354,7 @@ class Worker:
             keys=self._pool.cached_keys(),
             tier_keys=self._tiers.all_keys(),
             peers=dict(self._fetcher.peers),
+            pool_name=self._pool_name,
         )
 
     def report(self) -> messages.Report | None:

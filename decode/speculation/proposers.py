@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from ...engine.config import Config, Kv
+from ...engine.config import POOL_NAMES, Config, Kv
 from ...engine.model.spec import Checkpoint
 from ...engine.placement import Placement
 from ...engine.runtime.load import load_runner
@@ -27,6 +27,7 @@ def load_proposer(checkpoint: Checkpoint, config: Config, placement: Placement) 
         return propose_by_lookup if config.speculation.draft else None
     kv = Kv(block_size=config.kv.block_size, memory=_DRAFT_POOL_BYTES[placement.device])
     settings: dict[str, object] = {"kv": kv, "tensor_parallel": 1, "max_model_len": None}
+    settings |= dict.fromkeys(POOL_NAMES)  # its KV goes to no other worker
     settings["quantization"] = "auto" if draft.spec.scheme else config.quantization
     runner = load_runner(
         replace(draft, spec=replace(draft.spec, groups_layers=False)),  # its contexts keep every block anyway

@@ -146,8 +146,8 @@ class Backend(Protocol[Matrix, Value, Step]):
     def embed_aside(self, step: Step, embedding: Embedding[Matrix]) -> Value:
         """The same, for any other use."""
 
-    def resume(self, residuals: Tensor) -> Value:
-        """Takes the place of `embed` in a batch that has `residuals`."""
+    def resume(self, step: Step, residuals: Tensor) -> Value:
+        """Takes the place of `embed` after an earlier stage. Each run finds its tokens' in that buffer's first rows."""
 
     def norm(self, x: Value, norm: Norm) -> Value:
         """The result goes only to `linear`, `gated_linear`, `mix_experts` or `add`, so it may be fused into them."""

@@ -1,7 +1,7 @@
 """A plan's rows, flattened into the arrays that every backend starts from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Self
@@ -43,7 +43,6 @@ class Batch:
     adapters: Indices | None = None  # [rows], if any has one: each row's, counted from 1, or 0 for none
     carried: Carried | None = None  # only for a backend that runs at a depth above 1
     layers: Layers | None = None  # only for a pipeline's stage
-    residuals: Tensor | None = None  # [tokens, width]: what the stage before left, if there is one
 
     @classmethod
     def of(cls, rows: Sequence[Row], block_size: int, num_groups: int = 1, num_state_blocks: int = 0) -> Self:
@@ -53,7 +52,7 @@ class Batch:
         row_starts = _array([0, *accumulate(counts)])
         count_array = row_starts[1:] - row_starts[:-1]
         lengths = _array([row.start for row in rows]) + count_array
-        output_counts = [_num_outputs(row) if row.score_ids or row.stage else 1 for row in rows]
+        output_counts = [len(row.token_ids) if row.score_ids else 1 for row in rows]
         states = np.empty((len(rows), num_state_blocks), np.int32)
         if num_state_blocks:
             states[:] = [row.blocks[:num_state_blocks] for row in rows]
@@ -71,6 +70,11 @@ class Batch:
             output_counts=output_counts,
             states=states,
         )
+
+    def with_all_outputs(self) -> Self:
+        """For a stage that passes on the residual of every token."""
+        outputs = np.arange(len(self.token_ids), dtype=np.int32)
+        return replace(self, outputs=outputs, output_counts=self.counts.tolist())
 
     def entries(self, row: int, first: int) -> tuple[BlockId, ...]:
         """A row's table from index `first` up to its width, with each group's block in turn."""
@@ -94,11 +98,6 @@ class Batch:
         if self.adapters is None:
             return np.zeros_like(self.token_ids)
         return self.adapters.repeat(self.counts)
-
-
-def _num_outputs(row: Row) -> int:
-    passes_on_residuals = row.stage is not None and not row.stage.layers.are_last
-    return len(row.token_ids) if row.score_ids or passes_on_residuals else 1
 
 
 def _runs_up_to(ends: Indices, counts: list[int]) -> Indices:

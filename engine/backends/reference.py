@@ -98,8 +98,8 @@ class ReferenceBackend:
 
     embed_aside = embed
 
-    def resume(self, residuals: Tensor) -> Tensor:
-        return residuals
+    def resume(self, step: _Step, residuals: Tensor) -> Tensor:
+        return residuals[: len(step.token_ids)].clone()
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         normalized = functional.rms_norm(x.float(), norm.weight.shape, eps=norm.eps)

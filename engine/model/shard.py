@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from ..config import Config
 from ..errors import StartError
 from .spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from .stages import split_into_stages
 from .tensors import split_among_ranks
 
 
@@ -20,12 +22,25 @@ class Shard:
     num_ranks: int
 
     @classmethod
-    def of(cls, model: ModelSpec, rank: int = 0, num_ranks: int = 1) -> Self:
-        """One rank's share of every layer. Raises StartError if the model cannot be split evenly."""
+    def of(cls, model: ModelSpec, rank: int = 0, num_ranks: int = 1, stage: int = 0, num_stages: int = 1) -> Self:
+        """One rank's share of a stage's layers. Raises StartError if the model cannot be split evenly."""
         for layer in model.layers:
             if not _splits_evenly(layer, num_ranks):
                 raise _uneven_split(model, layer, num_ranks)
-        return cls(model, range(len(model.layers)), rank, num_ranks)
+        return cls(model, split_into_stages(model, num_stages)[stage], rank, num_ranks)
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.layers.stop == len(self.model.layers)
+
+    @property
+    def has_head(self) -> bool:
+        """Whether this is the worker's leader, which alone takes logits."""
+        return self.is_last_stage and self.rank == 0
 
     @cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
@@ -74,6 +89,15 @@ class Shard:
 
     def _share(self, count: int) -> range:
         return split_among_ranks(count, self.rank, self.num_ranks)
+
+
+def as_configured(model: ModelSpec, config: Config) -> ModelSpec:
+    """The model that a config's workers run."""
+    model = model.narrowed(config.kv.window, config.kv.sink_tokens)
+    model = model.limited(config.max_model_len).quantized(config.quantization)
+    if config.has_stages:  # stages would each group their layers differently, yet they share one block table
+        return replace(model, groups_layers=False)
+    return model
 
 
 def _head_counts(spec: AttentionSpec | DeltaNetSpec) -> tuple[int, int]:

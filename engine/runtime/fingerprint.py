@@ -7,6 +7,7 @@ A new feature must add an entry if it changes KV, and must add it only when the 
 
 import hashlib
 import json
+from dataclasses import replace
 
 from ..backends.codec import Codec
 from ..kv.layout import KvLayout
@@ -30,10 +31,18 @@ def fingerprint(
     }
     if layout.num_groups > 1:
         layout_entry["places"] = layout.places
+    if len(layout.shard.layers) < len(layout.shard.model.layers):
+        layout_entry["stage"] = [layout.shard.layers.start, layout.shard.layers.stop]
     entries: list[object] = [weights_identity, layout_entry, kv_format, layout.shard.num_ranks]
     if layout.quantized:
         entries += [Codec.VERSION, calibration_token_ids]
     return hashlib.sha256(json.dumps(entries).encode()).digest()
+
+
+def kv_kind(weights_identity: str | int, layout: KvLayout, kv_format: str) -> bytes:
+    """What the fingerprint would be if one rank held the whole model. No cache is named by it."""
+    whole = replace(layout, shard=Shard.of(layout.shard.model))
+    return fingerprint(weights_identity, whole, kv_format, calibration_token_ids=())
 
 
 def _shard_entry(shard: Shard) -> dict[str, object]:

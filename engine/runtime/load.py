@@ -17,9 +17,10 @@ from ..backends.cuda import device
 from ..backends.cuda.attention import DISAGREES
 from ..config import Config
 from ..errors import StartError
+from ..kv.slices import can_be_sliced, slice_of
 from ..model.calibration import calibrate, calibration_tokens
 from ..model.decoder import Decoder
-from ..model.shard import Shard
+from ..model.shard import Shard, as_configured
 from ..model.spec import Checkpoint
 from ..model.weights import WeightReader
 from ..placement import Placement
@@ -27,7 +28,8 @@ from ..request import Sampling
 from ..sampling.sampler import Sampler
 from ..step import BlockId, Row, RunnerInfo, SampleRequest, SequenceId, StepPlan
 from . import proof
-from .fingerprint import fingerprint
+from .agreement import holds_on_all_ranks, least_of_ranks
+from .fingerprint import fingerprint, kv_kind
 from .runner import ModelRunner
 from .selection import Selection, select_backend, vector_paths
 
@@ -50,6 +52,7 @@ class _LoadedModel:
     codec: Codec | None
     sampler: Sampler | None
     fingerprint: bytes
+    kv_kind: bytes
     eos_ids: frozenset[int]
 
 
@@ -104,11 +107,15 @@ def _plan_shard(checkpoint: Checkpoint, config: Config, placement: Placement) ->
         )
     if checkpoint.spec.has_state:
         _check_options_for_state(checkpoint, config)
-    spec = checkpoint.spec.narrowed(config.kv.window, config.kv.sink_tokens).limited(config.max_model_len)
-    spec = spec.quantized(config.quantization)
-    if placement.group is None:
-        return Shard.of(spec)
-    return Shard.of(spec, placement.group.rank, placement.group.size)
+    group, relay = placement.group, placement.relay
+    rank, num_ranks = (0, 1) if group is None else (group.rank, group.size)
+    stage, num_stages = (0, 1) if relay is None else (relay.stage, relay.num_stages)
+    if config.reslices and not can_be_sliced(checkpoint.spec):
+        raise StartError(
+            f"the pools differ in their degrees, but the KV of {checkpoint.name} cannot be sliced anew, as it has a "
+            "recurrent state or layers with unequal heads: give both the same tensor_parallel and pipeline_parallel"
+        )
+    return Shard.of(as_configured(checkpoint.spec, config), rank, num_ranks, stage, num_stages)
 
 
 def _check_options_for_state(checkpoint: Checkpoint, config: Config) -> None:
@@ -128,13 +135,13 @@ def _load_proven_model(
     faults: dict[str, str] = {}
     while True:
         selection = select_backend(checkpoint.name, shard, config, placement, faults)
-        model = _load_model(checkpoint, config, selection, open_weights)
+        model = _load_model(checkpoint, config, placement, selection, open_weights)
         if selection.gpu_attention is None:
             return model
         wrong = proof.wrong_operations(model.decoder, selection.layout, model.codec)
-        if _holds_on_all_ranks(not wrong, placement):
+        if holds_on_all_ranks(not wrong, placement):
             return model
-        is_only_attention = _holds_on_all_ranks(wrong.keys() <= {"attend"}, placement)
+        is_only_attention = holds_on_all_ranks(wrong.keys() <= {"attend"}, placement)
         errors = ", ".join(f"{name} by {error:.0%}" for name, error in wrong.items())
         faults[selection.gpu_attention if is_only_attention else "triton"] = f"in {errors or 'another rank'}"
         del model, selection
@@ -142,12 +149,13 @@ def _load_proven_model(
 
 
 def _load_model(
-    checkpoint: Checkpoint, config: Config, selection: Selection, open_weights: OpenWeights
+    checkpoint: Checkpoint, config: Config, placement: Placement, selection: Selection, open_weights: OpenWeights
 ) -> _LoadedModel:
     layout = selection.layout
     shard = layout.shard
     reader = open_weights(checkpoint, getattr(torch, layout.dtype), shard.rank, shard.num_ranks)
-    decoder = Decoder(shard, reader, selection.backend)
+    max_tokens = defaults.max_batch(config, placement.device) + defaults.chunk_tokens(config, placement.device)
+    decoder = Decoder(shard, reader, selection.backend, placement.relay, max_tokens)
 
     calibration_ids: tuple[int, ...] = ()
     codec = None
@@ -155,15 +163,16 @@ def _load_model(
         calibration_ids = calibration_tokens(checkpoint)
         codec = calibrate(decoder, layout, calibration_ids, selection.torch_device)
 
-    # Only rank 0 samples. Only its fingerprint is used, so the others spare themselves a second read of the weights.
+    # Only the leader samples. Keys are rooted in its fingerprint, so the others need not read the weights again.
     sampler = None
     weights_identity: str | int = shard.rank
-    if shard.rank == 0:
+    if shard.has_head:
         rows_on_card = defaults.max_batch(config, "cuda") if selection.has_gpu_kernels else None
         sampler = Sampler(checkpoint.tokenizer_json, checkpoint.spec.vocab_size, checkpoint.eos_ids, rows_on_card)
         weights_identity = reader.identity()
     digest = fingerprint(weights_identity, layout, selection.backend.kv_format, calibration_ids)
-    return _LoadedModel(selection, decoder, codec, sampler, digest, checkpoint.eos_ids)
+    kind = kv_kind(weights_identity, layout, selection.backend.kv_format)
+    return _LoadedModel(selection, decoder, codec, sampler, digest, kind, checkpoint.eos_ids)
 
 
 def _allocate_pool(
@@ -175,9 +184,8 @@ def _allocate_pool(
         budget_bytes = _gpu_budget_bytes(model, config, placement)
     else:
         machine_bytes = host.memory_bytes() * placement.memory_share
-        spare_bytes = defaults.cpu_pool_bytes(layout, config, machine_bytes)
-        budget_bytes = config.kv.memory or _least_of_ranks(spare_bytes, placement, "cpu")
-    num_blocks = layout.blocks_in(budget_bytes)
+        budget_bytes = config.kv.memory or defaults.cpu_pool_bytes(layout, config, machine_bytes)
+    num_blocks = least_of_ranks(layout.blocks_in(budget_bytes), placement)  # one scheduler hands out the blocks of all
     pool_bytes = num_blocks * layout.block_bytes
     return allocate(pool_bytes)[:pool_bytes].view(num_blocks, -1)
 
@@ -189,7 +197,7 @@ def _gpu_budget_bytes(model: _LoadedModel, config: Config, placement: Placement)
     share = config.kv.gpu_memory_utilization * placement.memory_share
     spare_bytes = device.spare_bytes(partial(_run_largest_step, trial), share)
     spare_bytes -= sum(_link_bytes(one_block, config, placement))
-    budget_bytes = config.kv.memory or _least_of_ranks(spare_bytes, placement, device.DEVICE)
+    budget_bytes = config.kv.memory or spare_bytes
     if budget_bytes <= 0:
         raise torch.OutOfMemoryError(
             f"a worker may use {share:.0%} of the GPU, and needs {-budget_bytes / 2**30:.1f} GiB more"
@@ -199,18 +207,6 @@ def _gpu_budget_bytes(model: _LoadedModel, config: Config, placement: Placement)
 
 def _link_bytes(pool: Tensor, config: Config, placement: Placement) -> defaults.LinkBytes:
     return defaults.gpu_link_bytes(pool.shape[1], config, shares_gpu=placement.memory_share < 1)
-
-
-def _least_of_ranks(num_bytes: int, placement: Placement, torch_device: str) -> int:
-    """The ranks' pools must be equal, since one scheduler hands out the blocks of all."""
-    if placement.group is None:
-        return num_bytes
-    own = torch.tensor([num_bytes], device=torch_device)
-    return int(placement.group.all_gather(own).min())
-
-
-def _holds_on_all_ranks(condition: bool, placement: Placement) -> bool:
-    return bool(_least_of_ranks(int(condition), placement, device.DEVICE))
 
 
 def _run_largest_step(runner: ModelRunner) -> None:
@@ -230,8 +226,7 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
     """A runner over this pool. It replaces any earlier runner of the model, as they share the backend."""
     selection = model.selection
     shard = selection.layout.shard
-    # With several ranks, the others would lack the tokens that are still being sampled.
-    can_overlap_steps = selection.has_gpu_kernels and shard.num_ranks == 1
+    num_stages = 1 if placement.relay is None else placement.relay.num_stages
     info = RunnerInfo(
         backend=selection.backend.name,
         weights=str(shard.model.scheme or selection.layout.dtype),
@@ -240,7 +235,7 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
         block_size=selection.layout.block_size,
         max_batch=defaults.max_batch(config, placement.device),
         chunk_tokens=defaults.chunk_tokens(config, placement.device),
-        depth=2 if can_overlap_steps else 1,
+        depth=max(num_stages, 2 if selection.has_gpu_kernels else 1),
         window=shard.model.window,
         sink_tokens=shard.model.sink_tokens,
         num_groups=selection.layout.num_groups,
@@ -251,9 +246,12 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
         notices=selection.notices,
         vocab_size=shard.model.vocab_size,
         chosen_share=shard.model.chosen_share,
+        num_stages=num_stages,
+        kv_kind=model.kv_kind,
+        block_slice=slice_of(selection.layout, selection.heads_first),
     )
     selection.backend.attach(pool, model.codec)
-    return ModelRunner(model.decoder, model.sampler, pool, info, on_gpu=placement.device == "cuda")
+    return ModelRunner(model.decoder, model.sampler, pool, info, placement.device == "cuda", placement.group)
 
 
 def _capture_graphs(model: _LoadedModel, info: RunnerInfo, config: Config, placement: Placement) -> tuple[str, ...]:
@@ -263,7 +261,7 @@ def _capture_graphs(model: _LoadedModel, info: RunnerInfo, config: Config, place
     max_length = min(config.max_model_len or layout.shard.model.max_positions, info.num_blocks * info.block_size)
     backend.capture(model.decoder.forward, info.max_batch, info.chunk_tokens, max_length)
     num_prompt_tokens = min(info.chunk_tokens, info.block_size - 1, max_length - 1)  # which any pool holds
-    if _holds_on_all_ranks(proof.replays_agree(model.decoder, layout, num_prompt_tokens), placement):
+    if holds_on_all_ranks(proof.replays_agree(model.decoder, layout, num_prompt_tokens), placement):
         return ()
     backend.drop_graphs()
     return (f"steps will be slow: CUDA graphs are off, as a replay {DISAGREES} the kernels that it recorded",)

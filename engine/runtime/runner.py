@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from ..backends.batch import Batch, Carried
 from ..backends.cuda import device
 from ..model.decoder import Decoder
 from ..model.factors import AdapterWeights
+from ..placement import RankGroup
 from ..request import Logprobs
 from ..sampling.sampler import SampledTokens, Sampler, score
 from ..step import BlockId, Layers, Row, RowResult, RunnerInfo, StepPlan
@@ -34,13 +36,20 @@ class _Launched:
 
 
 class ModelRunner:
-    """A `Runner`. A rank above 0 has no sampler: it neither samples nor scores, and its results are empty."""
+    """A `Runner`. A follower has no sampler: it neither samples nor scores, and its results are empty."""
 
     def __init__(
-        self, decoder: Decoder[Any, Any, Any], sampler: Sampler | None, pool: Tensor, info: RunnerInfo, on_gpu: bool
+        self,
+        decoder: Decoder[Any, Any, Any],
+        sampler: Sampler | None,
+        pool: Tensor,
+        info: RunnerInfo,
+        on_gpu: bool,
+        group: RankGroup | None = None,
     ) -> None:
         self._residuals = Residuals(pool, info.block_size, decoder.width, decoder.backend.residual_dtype, on_gpu)
         self.info = replace(info, num_layers=decoder.num_layers, num_residual_blocks=self._residuals.num_blocks)
+        self._group = group
         self.pool = pool  # [blocks, block bytes] of uint8; a row has every layer's KV for one block
         self._decoder = decoder
         self._sampler = sampler
@@ -61,14 +70,14 @@ class ModelRunner:
         batch = self._batch(rows)
         stage = rows[0].stage
         hidden = self._decoder.run(batch) if stage is None else self._run_stage(batch, stage.layers)
+        sampled_rows = [index for index, row in enumerate(rows) if row.sample is not None]
         if self._sampler is None:
-            self._launched.append(_Launched(len(rows), {}, [], None, self._mark()))
+            self._launched.append(_Launched(len(rows), {}, sampled_rows, None, self._mark()))
             return
         self._sampler.retire(plan.retired)
 
         ends = list(accumulate(batch.output_counts))  # of each row, in `hidden`
         scores = {index: self._score(row, hidden[: ends[index]]) for index, row in enumerate(rows) if row.score_ids}
-        sampled_rows = [index for index, row in enumerate(rows) if row.sample is not None]
         sampled = None
         if sampled_rows:
             logits = self._decoder.logits(self._select(hidden, [ends[index] - 1 for index in sampled_rows]))
@@ -83,7 +92,7 @@ class ModelRunner:
             step.wait()
         results = [] if step.sampled is None else step.sampled.results()
         if len(results) < step.num_rows:
-            by_row = dict(zip(step.sampled_rows, results, strict=True))
+            by_row = dict(zip(step.sampled_rows, results, strict=step.sampled is not None))
             results = [by_row.get(index, RowResult()) for index in range(step.num_rows)]
         for index, scores in step.scores.items():
             results[index] = replace(results[index], scores=scores)
@@ -108,7 +117,7 @@ class ModelRunner:
     def _run_stage(self, batch: Batch, layers: Layers) -> Tensor:
         (row,) = batch.rows
         residuals = None if layers.are_first else self._residuals.read(row)
-        hidden = self._decoder.run(dataclasses.replace(batch, layers=layers, residuals=residuals))
+        hidden = self._decoder.run(dataclasses.replace(batch, layers=layers), residuals)
         if not layers.are_last:
             self._residuals.write(row, hidden)
             self._decoder.backend.wait_for_ranks()  # peers read each rank's pool as soon as rank 0 is done
@@ -127,13 +136,20 @@ class ModelRunner:
         if max(carried_from) < 0:
             return None
         previous = self._launched[-1]
-        assert previous.sampled is not None
         source_rows = np.fromiter(carried_from, np.int32)
         is_carried = source_rows >= 0
         sources = source_rows[is_carried]
         if len(previous.sampled_rows) < previous.num_rows:
             sources = np.searchsorted(previous.sampled_rows, sources).astype(np.int32)
-        return Carried(batch.row_starts[:-1][is_carried], sources, previous.sampled.token_ids)
+        return Carried(batch.row_starts[:-1][is_carried], sources, self._tokens_of(previous))
+
+    def _tokens_of(self, step: _Launched) -> Tensor:
+        """Those that the leader is sampling. They reach its followers on the device, so no host waits for them."""
+        if step.sampled is None:
+            token_ids = torch.zeros(len(step.sampled_rows), dtype=torch.int64, device=self.pool.device)
+        else:
+            token_ids = step.sampled.token_ids
+        return token_ids if self._group is None else self._group.all_gather(token_ids)[: len(token_ids)]
 
     def _select(self, hidden: Tensor, indices: list[int]) -> Tensor:
         """Some rows of `hidden`, given in rising order."""

@@ -27,6 +27,7 @@ class Selection:
     notices: tuple[str, ...]  # what start-up should tell the user
     gpu_attention: str | None = None  # its name, if the backend is a CudaBackend
     num_shared_cores: int = 0  # as in `RunnerInfo`
+    heads_first: bool = False  # in a layer's part of a block, as `slice_of` takes it
 
     @property
     def has_gpu_kernels(self) -> bool:
@@ -104,7 +105,8 @@ def _select_for_cpu(model_name: str, layout: KvLayout, placement: Placement) -> 
     if stored_dtype != layout.dtype:
         notices = (f"the {stored_dtype} weights of {model_name} run in bfloat16",)
     num_shared_cores = placement.sharing.cores.count if placement.sharing else 0
-    return Selection(CpuBackend(layout, path, placement), layout, "cpu", notices, num_shared_cores=num_shared_cores)
+    backend = CpuBackend(layout, path, placement)
+    return Selection(backend, layout, "cpu", notices, num_shared_cores=num_shared_cores, heads_first=True)
 
 
 def _fall_back(layout: KvLayout, torch_device: str, placement: Placement, reason: str) -> Selection:

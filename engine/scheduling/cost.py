@@ -30,6 +30,10 @@ class StepCost(NamedTuple):
         """The cost of steps that run only a share of the layers, or on a share of the cores."""
         return StepCost(*(term * factor for term in self))._replace(chosen_share=self.chosen_share)
 
+    def of_round(self, num_stages: int) -> "StepCost":
+        """For a worker with a step in each stage: between a stream's tokens, a stage reads its weights for each."""
+        return self._replace(base_ms=self.base_ms * num_stages, experts_ms=self.experts_ms * num_stages)
+
     @classmethod
     def mean(cls, costs: Iterable["StepCost"]) -> "StepCost":
         return cls(*(sum(column) / len(column) for column in zip(*costs, strict=True)))

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import torch
 
 from ..cluster.router.driver import RouterDriver
-from ..cluster.worker.rank import LeaderRank, RankLocation, load_rank
+from ..cluster.worker.meeting import RankLocation
+from ..cluster.worker.rank import LeaderRank, load_rank
 from ..engine.config import Config
 from ..engine.model.spec import Checkpoint
 from ..engine.placement import Placement

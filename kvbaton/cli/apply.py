@@ -3,6 +3,7 @@
 import argparse
 
 from ..config_file import read_config
+from ..engine.config import POOL_NAMES
 from .options import Commands, add_url, connect
 from .watch import shown_role
 
@@ -21,7 +22,11 @@ def _run(options: argparse.Namespace) -> None:
     changes["ratio"] = config.ratio
     changes["slo"] = config.slo.model_dump()
     changes["adapters"] = config.adapters
-    changes["workers"] = changes.get("workers") or config.written_workers
+    if config.has_pools:
+        for name in POOL_NAMES:
+            changes[name] = {"workers": 1} | config.pool(name).model_dump(exclude_unset=True, exclude_none=True)
+    else:
+        changes["workers"] = changes.get("workers") or config.written_workers
     with connect(options.url) as client:
         status = client.apply(changes)
 

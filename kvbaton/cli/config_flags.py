@@ -11,9 +11,14 @@ from ..engine.errors import ConfigError
 
 _DEST_PREFIX = "config."
 _VLLM_DEST_PREFIX = "vllm."
-_SHORT_FLAGS = {"tensor_parallel": ["-tp"], "workers": ["-dp"], "server.allow_keyless": ["--allow-keyless"]}
+_SHORT_FLAGS = {
+    "tensor_parallel": ["-tp"],
+    "pipeline_parallel": ["-pp"],
+    "workers": ["-dp"],
+    "server.allow_keyless": ["--allow-keyless"],
+}
 _LIST_KEYS = ("served_model_name", "server.cors_origins")
-_PAIRS_KEYS = ("adapters",)
+_PAIRS_KEYS = ("adapters", "prefill.resources", "decode.resources")
 _SWITCH_KEYS = ("server.allow_keyless",)
 
 # Values that vLLM spells differently.
@@ -67,7 +72,9 @@ def read_config_flags(options: argparse.Namespace) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         if section in given:
             raise ConfigError(f"give either {_flag(section)} or {_flag(key)}")
-        target = settings.setdefault(section, {}) if section else settings
+        target = settings
+        for heading in key.split(".")[:-1]:
+            target = target.setdefault(heading, {})
         target[name] = _value(key, written)
     return settings
 

@@ -30,8 +30,8 @@ def add_commands(commands: Commands) -> None:
 def _flag_keys() -> list[str]:
     """Every key that takes a value, so not the headings of sections. `workers` is both."""
     keys = key_types()
-    headings = {key.partition(".")[0] for key in keys if "." in key} - {"workers"}
-    return [key for key in keys if key not in headings]
+    headings = {key.rpartition(".")[0] for key in keys}
+    return [key for key in keys if key not in headings or key.endswith("workers")]
 
 
 def _read_config(options: argparse.Namespace) -> Config:

@@ -19,6 +19,7 @@ _CONFIG_KEYS = (
     "dtype",
     "quantization",
     "tensor_parallel",
+    "pipeline_parallel",
     "max_model_len",
     "kv.dtype",
     "kv.block_size",
@@ -49,6 +50,8 @@ def _run(options: argparse.Namespace) -> None:
     from ..planner.sizing.sizing import Batch, size
 
     config = _config(options)
+    if config.has_pools:  # batches live there
+        config = config.of_pool("decode")
     device = _device(options, config)
     spec = find_spec(config.model, config.revision)
     num_tokens = options.tokens or min(4096, config.max_model_len or spec.max_positions)
@@ -88,7 +91,7 @@ def _device(options: argparse.Namespace, config: "Config") -> "Device":
         total_bytes = memory_bytes()
         link_speed = _CPU_LINK_GB_S * 1e9
         num_workers = options.workers or config.written_workers or 2
-        num_ranks = num_workers * config.tensor_parallel
+        num_ranks = num_workers * config.num_ranks
 
     if options.memory_gib:
         total_bytes = int(options.memory_gib * 2**30)
@@ -126,7 +129,9 @@ def _describe(config: "Config", device: "Device", batch: "Batch", sizes: "Sizes"
         if variant.saved_share < 0:
             saved = f"{1 - variant.saved_share:.1f}x as much"
         rows.append([variant.name, _bytes(variant.batch_bytes), saved, f"{variant.largest_batch:,}"])
-    each = f"each of {config.tensor_parallel} ranks" if config.tensor_parallel > 1 else "a worker"
+    each = "a decode worker" if config.has_pools else "a worker"
+    if config.num_ranks > 1:
+        each = f"each of {config.num_ranks} ranks" + (f" of {each}" if config.has_pools else "")
     title = f"{config.model} on {device.name}, for {each} with {_bytes(device.memory_bytes)}"
     return "\n".join([title, "", *(f"{name:<24}{fact}" for name, fact in facts.items()), "", align(rows)])
 

@@ -94,7 +94,7 @@ def _start_servers(spec: HeadSpec) -> _Servers:
     checkpoint, tokenizer = open_model(config, earlier=spec.checkpoint)
     opener = partial(open_adapters, table=checkpoint.spec.tensors)
     adapters = opener(config.adapters) if spec.adapters is None else spec.adapters
-    driver = RouterDriver(config, checkpoint.spec.max_positions, spec.epoch, spec.num_workers, adapters, opener)
+    driver = RouterDriver(config, checkpoint.spec.max_positions, spec.epoch, spec.wanted, adapters, opener)
     app = create_app(driver, checkpoint, tokenizer)
     add_jobs(app, checkpoint)
     add_monitoring(app)

@@ -3,9 +3,11 @@
 An hour of traffic is millions of decode steps, most of them just like the one before. So a step that only decodes is
 repeated without being planned again, until a sequence finishes or the router has news. The router hears of those tokens
 up to a tick late, but each keeps its own time: its id is the number of the step that sampled it.
+A worker with stages plans every step, as it deals its streams among them anew.
 """
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,6 +17,7 @@ from msgspec.structs import replace
 from ...cluster.messages import Command, Ping, Report
 from ...cluster.worker.worker import Worker
 from ...decode.speculation.policy import DraftPolicy
+from ...engine.config import PoolName
 from ...engine.scheduling.block_manager import BlockManager
 from ...engine.scheduling.budget import Budget
 from ...engine.scheduling.cost import CostFit
@@ -35,6 +38,13 @@ class WorkerUsage:
     busy_ms: float = 0.0
     prefill_tokens: int = 0  # computed, so not those found in the cache
     output_tokens: int = 0
+
+
+@dataclass
+class _Step:
+    plan: StepPlan
+    timed_ms: float  # its first repeat, by the worker's own clock
+    times_ms: list[float]  # when it begins on the last stage, then when each of its repeats ends
 
 
 class _RepeatPolicy(DraftPolicy):
@@ -70,25 +80,32 @@ class Host:
         hosts: list["Host"],
         send_report: Callable[[WorkerId, Report], None],
         horizon_ms: float,
+        pool_name: PoolName | None = None,
     ) -> None:
         """`hosts` will have every host, by id. One plan is repeated for up to `horizon_ms`."""
-        info = replace(machine.info, depth=1, max_draft_tokens=0)
+        info = replace(machine.info, depth=machine.info.num_stages, max_draft_tokens=0)
         probes = [plan_of(*shape) for shape in _PROBE_SHAPES]
         timings = [(plan, machine.timed_ms(machine.time_ms(plan), machine.crowding)) for plan in probes]
         fit = CostFit(timings, info.chosen_share)
-        self._repeats = _RepeatPolicy(info, horizon_ms)
+        self._repeats = _RepeatPolicy(info, horizon_ms if info.num_stages == 1 else 0.0)
         self.worker = Worker(
-            worker_id, info, info.fingerprint, fit, draft_policy=self._repeats, takes_turns=machine.takes_turns
+            worker_id,
+            info,
+            info.fingerprint,
+            fit,
+            draft_policy=self._repeats,
+            takes_turns=machine.takes_turns,
+            pool_name=pool_name,
         )
         self.usage = WorkerUsage()
+        self.endpoint = machine.endpoint(worker_id)
         self._machine = machine
         self._clock = clock
         self._hosts = hosts
         self._send_report = send_report
-        self._link = Link(machine, clock, is_stepping=lambda: self._running is not None, on_end=self._transfer_ended)
-        self._running: StepPlan | None = None
-        self._step_ms = 0.0  # of the running plan's first repeat, by the worker's own clock
-        self._times_ms: list[float] = []  # when the running plan began, then when each of its repeats ends
+        self._running: deque[_Step] = deque()
+        self._link = Link(machine, clock, is_stepping=lambda: bool(self._running), on_end=self._transfer_ended)
+        self._earlier_stages_free_ms = [float("-inf")] * (info.num_stages - 1)
 
     def handle(self, commands: list[Command]) -> None:
         for command in commands:
@@ -105,11 +122,12 @@ class Host:
         self._work()
 
     def _work(self) -> None:
-        if self._running is None:
+        while len(self._running) < self._machine.info.num_stages:
             self._repeats.num_steps = 1
             plan = self.worker.plan(self._machine.core_part(self._slowdown()))
-            if plan is not None:
-                self._launch(plan)
+            if plan is None:
+                break
+            self._launch(plan)
         report = self.worker.report()
         if report is not None:
             self._send_report(self.worker.id, report)
@@ -120,34 +138,42 @@ class Host:
         growth_ms = len(plan.rows) * (cost.key_ms + cost.pair_ms)  # each repeat attends to one more token
         slowdown = self._slowdown()
         durations_ms = (slowdown * (first_ms + growth_ms * number) for number in range(self._repeats.num_steps))
-        self._running = plan
-        self._step_ms = self._machine.timed_ms(first_ms, slowdown)
-        self._times_ms = list(accumulate(durations_ms, initial=self._clock.now_ms))
-        self._clock.at(self._times_ms[-1], self._collect, plan)
+        times_ms = list(accumulate(durations_ms, initial=self._pass_earlier_stages(first_ms)))
+        step = _Step(plan, self._machine.timed_ms(first_ms, slowdown), times_ms)
+        self._running.append(step)
+        self._clock.at(times_ms[-1], self._collect, step)
+
+    def _pass_earlier_stages(self, stage_ms: float) -> float:
+        """Returns when the last stage can begin the step."""
+        ready_ms = self._clock.now_ms
+        for stage, free_ms in enumerate(self._earlier_stages_free_ms):
+            ready_ms = self._earlier_stages_free_ms[stage] = max(ready_ms, free_ms) + stage_ms
+        return max(ready_ms, self._running[-1].times_ms[-1]) if self._running else ready_ms
 
     def _slowdown(self) -> float:
         """Workers on one machine slow each other, by `Machine.crowding` when all are busy."""
         if self._machine.crowding <= 1:
             return 1.0
-        busy = [host for host in self._hosts if host._running is not None]
+        busy = [host for host in self._hosts if host._running]
         if not busy:
             return 1.0
         return 1.0 + (self._machine.crowding - 1) * len(busy) / (len(self._hosts) - 1)
 
     def _stop_repeating(self) -> None:
         """Plan again as soon as the step under way is over."""
-        if self._running is None:
+        if not self._running:
             return
-        current = bisect_left(self._times_ms, self._clock.now_ms, lo=1)
-        if current < len(self._times_ms) - 1:
-            del self._times_ms[current + 1 :]
-            self._clock.at(self._times_ms[-1], self._collect, self._running)
+        step = self._running[0]
+        current = bisect_left(step.times_ms, self._clock.now_ms, lo=1)
+        if current < len(step.times_ms) - 1:
+            del step.times_ms[current + 1 :]
+            self._clock.at(step.times_ms[-1], self._collect, step)
 
-    def _collect(self, plan: StepPlan) -> None:
-        if plan is not self._running:  # it was stopped early
+    def _collect(self, step: _Step) -> None:
+        if not self._running or step is not self._running[0]:  # it was stopped early
             return
-        self._running = None
-        began_ms, *ends_ms = self._times_ms
+        plan = self._running.popleft().plan
+        began_ms, *ends_ms = step.times_ms
         sampled = [RowResult(token_id=number) for number in self._clock.record_steps(ends_ms)]
         self._repeats.results = sampled
 
@@ -159,6 +185,6 @@ class Host:
             if not is_helper and (row.sample is None or row.sample.position == 0):
                 self.usage.prefill_tokens += len(row.token_ids)
 
-        self.worker.absorb([sampled[0] if row.sample else RowResult() for row in plan.rows], self._step_ms)
+        self.worker.absorb([sampled[0] if row.sample else RowResult() for row in plan.rows], step.timed_ms)
         self._link.advance()
         self._work()

@@ -30,7 +30,7 @@ class Link:
         transfer, peer = self._line[0]
         if not (self._is_ready_for(transfer.number) and peer._is_ready_for(transfer.number)):
             return
-        duration_ms = len(transfer.source_blocks) * self._machine.block_ms
+        duration_ms = len(transfer.source_blocks) * max(self._machine.block_ms, peer._machine.block_ms)
         if transfer.channel == transfer.number:
             duration_ms += self._machine.connect_ms
         for end in (self, peer):

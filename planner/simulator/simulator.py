@@ -10,7 +10,7 @@ from ...cluster.messages import Report
 from ...cluster.router.health import TICK_S
 from ...cluster.router.request_state import RequestId, RequestState
 from ...cluster.router.router import Router, Totals
-from ...engine.config import Config
+from ...engine.config import Config, PoolName
 from ...engine.errors import KvbatonError
 from ...engine.request import Request
 from ...engine.step import WorkerId
@@ -33,14 +33,25 @@ class Run:
 
 
 def simulate(
-    config: Config, machine: Machine, workload: Workload, router_type: type[Router] = Router, every_step: bool = False
+    config: Config,
+    machine: Machine,
+    workload: Workload,
+    router_type: type[Router] = Router,
+    every_step: bool = False,
+    prefill_machine: Machine | None = None,
 ) -> Run:
-    """`config.workers` must be a number. `every_step` plans each step anew, which is many times slower."""
+    """The config's counts of workers must be numbers. `every_step` plans each step anew, which is many times slower.
+
+    `prefill_machine` is for the workers of a prefill pool.
+    """
+    machines = dict.fromkeys(config.pool_names, machine)
+    if prefill_machine is not None:
+        machines["prefill"] = prefill_machine
     collecting = gc.isenabled()
     gc.disable()  # a run makes no cycles as it goes, and searching the pools for them takes a fifth of its time
     try:
         horizon_ms = 0.0 if every_step else _TICK_MS
-        return _Simulation(config, machine, workload, router_type, horizon_ms).run()
+        return _Simulation(config, machines, workload, router_type, horizon_ms).run()
     finally:
         if collecting:
             gc.enable()
@@ -56,17 +67,24 @@ class _Simulation:
     """The head and the users."""
 
     def __init__(
-        self, config: Config, machine: Machine, workload: Workload, router_type: type[Router], horizon_ms: float
+        self,
+        config: Config,
+        machines: dict[PoolName | None, Machine],
+        workload: Workload,
+        router_type: type[Router],
+        horizon_ms: float,
     ) -> None:
-        assert isinstance(config.workers, int)
-        self._machine = machine
+        assert config.written_workers == config.most_workers
+        any_machine = next(iter(machines.values()))
+        self._entry_ms = any_machine.entry_ms
         self._workload = workload
         self._clock = Clock()
-        self._router = router_type(config, machine.max_positions)
+        self._router = router_type(config, any_machine.max_positions)
         self._hosts: list[Host] = []
-        for number in range(config.workers):
-            host = Host(WorkerId(number), machine, self._clock, self._hosts, self._send_report, horizon_ms)
-            self._hosts.append(host)
+        for name, machine in machines.items():
+            for _ in range(config.count_range(name).least):
+                number = WorkerId(len(self._hosts))
+                self._hosts.append(Host(number, machine, self._clock, self._hosts, self._send_report, horizon_ms, name))
         self._num_arrived = 0
         self._num_sent = 0  # fewer, while the workload's concurrency holds some back
         self._open: dict[RequestId, _OpenRequest] = {}
@@ -77,7 +95,7 @@ class _Simulation:
 
     def run(self) -> Run:
         for host in self._hosts:
-            self._router.join(host.worker.hello(pid=0, endpoint=self._machine.endpoint(host.worker.id)))
+            self._router.join(host.worker.hello(pid=0, endpoint=host.endpoint))
         if self._router.is_connecting:  # a new cluster takes no request until that is over
             self._flush()
             self._clock.run_prelude()
@@ -151,7 +169,7 @@ class _Simulation:
     def _finish(self, arrival: int, sent_ms: float, output: list[int], error: str | None) -> None:
         """A simulated token's id is the number of its step."""
         token_times_ms = map(self._clock.step_ends_ms.__getitem__, output)
-        times_ms = [sent_ms - self._machine.entry_ms, *token_times_ms]
+        times_ms = [sent_ms - self._entry_ms, *token_times_ms]
         if arrival in self._held_back:
             times_ms[1] = times_ms[2]
         waits_ms = array("d", [later - earlier for earlier, later in pairwise(times_ms)])

@@ -30,6 +30,7 @@ class Trial:
     config: Config
     machine: Machine
     workload: Workload
+    prefill_machine: Machine | None = None  # in a prefill pool
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,8 @@ def evaluate(trial: Trial) -> TrialResult:
 
     def measure(rate: float) -> Summary:
         paced = trial.workload.at_rate(rate)
-        return summarize(paced, simulate(config, machine, paced).timings, config.slo)
+        run = simulate(config, machine, paced, prefill_machine=trial.prefill_machine)
+        return summarize(paced, run.timings, config.slo)
 
     runs = search(measure, start=capacity(machine, config.written_workers or 1, trial.workload) / 2)
     runs_by_rate = {run.rate: run for run in runs}

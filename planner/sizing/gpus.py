@@ -18,6 +18,7 @@ from .models import (
     num_expert_weights,
     num_head_weights,
     num_layer_weights,
+    stage_layouts,
     weight_bytes,
 )
 
@@ -40,6 +41,11 @@ class Gpu:
     memory_gb_s: float
     tflops: float  # dense, in 16 bits
     link_gb_s: float  # to another GPU, one way
+
+    @property
+    def accelerator(self) -> str | None:
+        """Ray's name for it. Ray does not tell consumer cards apart."""
+        return None if self.name.startswith("rtx") else self.name.partition("-")[0].upper()
 
 
 GPUS = {
@@ -79,7 +85,7 @@ def pool_bytes(layout: KvLayout, config: Config, memory_bytes: float) -> int:
 
 
 def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
-    """Bytes over bandwidth plus operations over throughput, for rank 0."""
+    """Bytes over bandwidth plus operations over throughput, for a stage's first rank."""
     shard = layout.shard
     number_bytes = DTYPE_BYTES[layout.dtype]
     byte_ms = 1e-6 / gpu.memory_gb_s / _MEMORY_SHARE
@@ -97,7 +103,8 @@ def step_cost(layout: KvLayout, gpu: Gpu) -> StepCost:
     ring_bytes = num_all_reduces * shard.model.hidden_size * number_bytes * 2 * (num_ranks - 1) / num_ranks
 
     read_ms = (layer_weight_bytes(layout) + head_weights * head_number_bytes(layout)) * byte_ms
-    sampling_ms = 2 * head_weights * operation_ms / _MATRIX_SHARE + shard.model.vocab_size * _LOGIT_BYTES * byte_ms
+    num_logits = shard.model.vocab_size if shard.is_last_stage else 0
+    sampling_ms = 2 * head_weights * operation_ms / _MATRIX_SHARE + num_logits * _LOGIT_BYTES * byte_ms
     products_ms = 2 * token_weights * operation_ms / _MATRIX_SHARE + ring_bytes / link_bytes_s(gpu) * 1000
     return StepCost(
         base_ms=read_ms + num_layers * _LAYER_MS + num_all_reduces * _ALL_REDUCE_MS,
@@ -132,16 +139,14 @@ def link_bytes_s(gpu: Gpu) -> float:
 
 
 def estimate(spec: ModelSpec, config: Config, gpu: Gpu) -> Machine:
-    """A worker with `config.tensor_parallel` such GPUs to itself."""
+    """A worker with `config.num_ranks` such GPUs to itself."""
     layout = layout_of(spec, config)
     num_bytes = config.kv.memory or pool_bytes(layout, config, gpu.memory_gib * 2**30)
     if num_bytes <= 0:
-        raise StartError(
-            f"{config.model} does not fit on {config.tensor_parallel} of {gpu.name}: raise tensor_parallel"
-        )
+        raise StartError(f"{config.model} does not fit on {config.num_ranks} of {gpu.name}: raise tensor_parallel")
     info = RunnerInfo(
         backend=f"{gpu.name} (estimated)",
-        fingerprint=b"",
+        fingerprint=f"{gpu.name} {config.tensor_parallel} {config.pipeline_parallel}".encode(),
         num_blocks=layout.blocks_in(num_bytes),
         block_size=layout.block_size,
         max_batch=defaults.max_batch(config, "cuda"),
@@ -154,8 +159,9 @@ def estimate(spec: ModelSpec, config: Config, gpu: Gpu) -> Machine:
         num_layers=len(layout.shard.layers),
         num_residual_blocks=layout.num_residual_blocks(layout.dtype),
         chosen_share=spec.chosen_share,
+        num_stages=config.pipeline_parallel,
     )
     block_ms = layout.block_bytes / link_bytes_s(gpu) * 1000
-    cost = step_cost(layout, gpu)
+    cost = StepCost.mean(step_cost(stage, gpu) for stage in stage_layouts(spec, config))
     takes_turns = config.tensor_parallel > 1
     return Machine(info, cost, block_ms, spec.max_positions, connect_ms=_CONNECT_MS, takes_turns=takes_turns)

@@ -8,7 +8,7 @@ from ...engine.config import Config
 from ...engine.errors import RequestError
 from ...engine.kv.layout import DTYPE_BYTES, KvLayout
 from ...engine.model.formats import Scheme
-from ...engine.model.shard import Shard
+from ...engine.model.shard import Shard, as_configured
 from ...engine.model.spec import ModelSpec
 from ...engine.model.tensors import EMBEDDING, HEAD, OWN_EMBEDDING, TensorSpec
 from .presets import PRESETS
@@ -50,14 +50,18 @@ def _layer_matrices(shard: Shard) -> Iterator[TensorSpec]:
 
 
 def num_head_weights(shard: Shard) -> int:
+    if not shard.is_last_stage:
+        return 0
     return shard.model.tensors.outer[HEAD].num_elements(shard.rank, shard.num_ranks)
 
 
 def weight_bytes(layout: KvLayout) -> int:
-    """The weights of rank 0, which has the whole embedding and head."""
+    """The weights of a stage's first rank, which has the whole of any embedding and head."""
     shard = layout.shard
-    embeddings = [tensors[OWN_EMBEDDING] for tensors in shard.model.tensors.layers if OWN_EMBEDDING in tensors]
-    if not shard.model.tied_head:
+    layers = [shard.model.tensors.layers[index] for index in shard.layers]
+    embeddings = [tensors[OWN_EMBEDDING] for tensors in layers if OWN_EMBEDDING in tensors]
+    is_head_too = shard.model.tied_head and shard.is_last_stage
+    if shard.is_first_stage and not is_head_too:
         embeddings.append(shard.model.tensors.outer[EMBEDDING])
     count = num_head_weights(shard) + sum(table.num_elements(shard.rank, shard.num_ranks) for table in embeddings)
     return round(layer_weight_bytes(layout) + count * head_number_bytes(layout))
@@ -85,9 +89,15 @@ def _number_bytes(layout: KvLayout, scheme: Scheme | None) -> float:
     return DTYPE_BYTES[layout.dtype] if scheme is None else scheme.bytes_per_weight
 
 
-def layout_of(spec: ModelSpec, config: Config) -> KvLayout:
-    """Rank 0's blocks. `dtype: auto` is 16 bits on every backend but the reference."""
-    narrowed = spec.narrowed(config.kv.window, config.kv.sink_tokens).quantized(config.quantization)
-    shard = Shard.of(narrowed, num_ranks=config.tensor_parallel)
+def stage_layouts(spec: ModelSpec, config: Config) -> list[KvLayout]:
+    """The blocks of each stage's first rank. `dtype: auto` is 16 bits on every backend but the reference."""
+    model = as_configured(spec, config)
+    num_stages = config.pipeline_parallel
+    shards = [Shard.of(model, 0, config.tensor_parallel, stage, num_stages) for stage in range(num_stages)]
     dtype = "bfloat16" if config.dtype == "auto" else config.dtype
-    return KvLayout(shard, dtype, config.kv.block_size or defaults.BLOCK_SIZE, config.kv.dtype)
+    return [KvLayout(shard, dtype, config.kv.block_size or defaults.BLOCK_SIZE, config.kv.dtype) for shard in shards]
+
+
+def layout_of(spec: ModelSpec, config: Config) -> KvLayout:
+    """That of the stage with the largest blocks, whose pool fills first."""
+    return max(stage_layouts(spec, config), key=lambda layout: (layout.block_bytes, weight_bytes(layout)))

@@ -90,3 +90,44 @@ def test_origins_are_spelt_as_browsers_send_them():
     assert (origins("*"), origins(None)) == (("*",), ())
     with pytest.raises(ConfigError, match="should list origins"):
         origins(["chat.example"])
+
+
+POOLS = {"model": "m", "tensor_parallel": 2, "prefill": {"workers": {"max": 4}, "tensor_parallel": 4}}
+
+
+def test_a_pool_takes_the_degrees_that_it_leaves_out_from_the_top():
+    config = Config.parse(POOLS)
+    assert [config.of_pool(name).tensor_parallel for name in config.pool_names] == [4, 2]
+    assert config.of_pool("prefill").of_pool("decode").tensor_parallel == 2
+    assert (config.written_workers, config.most_workers, config.reslices, config.shares_cores) == (2, 5, True, False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "counts"),
+    [
+        ({"ratio": "2:3"}, [(2, 2), (3, 3)]),
+        ({"decode": {"workers": {"min": 2, "max": 6}}}, [(1, 4), (2, 6)]),
+        (POOLS | {"ratio": None, "slo": {"gap_ms": 50}}, [(1, 4), (1, 1)]),
+    ],
+)
+def test_pools_change_size_live(changes, counts):
+    config = Config.parse(POOLS).changed(changes)
+    assert [config.count_range(name) for name in config.pool_names] == counts
+    assert config.of_pool("prefill").tensor_parallel == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "cause"),
+    [
+        (POOLS | {"ratio": "1:1"}, {}, "give prefill.workers and decode.workers instead"),
+        (POOLS | {"decode": {"resources": {"gpu": 1}}}, {}, "only custom resources"),
+        (POOLS | {"decode": {"acelerator": "H100"}}, {}, "did you mean 'decode.accelerator'"),
+        (POOLS, {"ratio": "auto"}, "has a pool for each role"),
+        (POOLS, {"workers": 3}, "has a pool for each role"),
+        (POOLS, {"prefill": {"tensor_parallel": 1}}, "changing prefill.tensor_parallel needs a restart"),
+        ({"model": "m"}, {"prefill": {"workers": 2}}, "changing prefill.workers needs a restart"),
+    ],
+)
+def test_what_pools_refuse(settings, changes, cause):
+    with pytest.raises(ConfigError, match=cause):
+        Config.parse(settings).changed(changes)

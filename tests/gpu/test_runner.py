@@ -178,19 +178,19 @@ class Ranks:
         self.machine.launch("all_reduce", lambda: tensor.copy_(sum(self.all_gather(tensor).chunk(2, dim=-1))))
 
 
-def test_two_ranks_capture_their_sums_and_match_the_oracle(machine, llama):
+def test_two_ranks_capture_their_sums_overlap_their_steps_and_match_the_oracle(machine, llama):
     barrier, parts = threading.Barrier(2, timeout=60), [None, None]
 
     def run(rank):
         runner = load(llama, dtype="float32", max_batch=1, group=Ranks(machine, rank, barrier, parts))
-        assert runner.info.depth == 1
-        for start, end in ((0, 3), (3, 4)):
-            runner.launch(plan(Row(0, start, TOKENS[start:end], (1,), SampleRequest(Sampling(num_logprobs=0), 0))))
-            (result,) = runner.collect()
-        return result
+        sample = SampleRequest(Sampling(num_logprobs=0), 0)
+        assert runner.info.depth == 2
+        runner.launch(plan(Row(0, 0, TOKENS[:3], (1,), sample)))
+        runner.launch(plan(Row(0, 3, (0,), (1,), sample, carried_from=0)))
+        return runner.collect()[0], runner.collect()[0]
 
     with ThreadPoolExecutor(2) as threads:
-        leader, follower = threads.map(run, range(2))
-    best = oracle(llama, TOKENS[:4])[-1].log_softmax(dim=0).max(dim=0)
+        (first, leader), (_, follower) = threads.map(run, range(2))
+    best = oracle(llama, (*TOKENS[:3], first.token_id))[-1].log_softmax(dim=0).max(dim=0)
     assert (leader.token_id, follower.token_id, machine.num_replays) == (best.indices, None, 2)
     assert leader.logprobs.chosen == pytest.approx(best.values.item(), abs=1e-3)

@@ -172,6 +172,7 @@ class FakeModel:
             "read a slot that nothing had written"
         )
         assert all(isinstance(slots[p], int) for p in seen(row.start + 1, self.info)[:-1]), "a layer is missing"
+        assert row.carried_from is None or self.info.num_stages == 1, "a token entered the first stage unsampled"
         tokens = row.token_ids if row.carried_from is None else [self._last[row.carried_from].token_id]
         self.num_tokens_run += len(tokens)
         for position, token in enumerate(tokens, start=row.start):

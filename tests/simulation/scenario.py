@@ -22,6 +22,7 @@ FIRST_SEED_WITH_GROUPS = 1000
 FIRST_SEED_WITH_STATES = 2000
 FIRST_SEED_WITH_ADAPTERS = 3000
 FIRST_SEED_WITH_GPUS = 4000
+FIRST_SEED_WITH_POOLS = 5000
 
 
 def run(seed):
@@ -49,7 +50,7 @@ def run(seed):
         info |= {"num_groups": rng.choice([2, 2, 3, 5]), "group_window": rng.choice([2, 3, 8, 13])}
         info["num_blocks"] = max(info["num_blocks"], rng.choice([3, 6, 12]) * info["num_groups"])
     on_gpus = {}
-    if seed >= FIRST_SEED_WITH_GPUS:
+    if seed >= FIRST_SEED_WITH_GPUS and (seed < FIRST_SEED_WITH_POOLS or rng.random() < 0.5):
         on_gpus = {"connect_ms": rng.choice([1, 100, 600]), "tensor_parallel": rng.choice([1, 2, 2])}
         info["num_shared_cores"] = 0
     world = World(
@@ -59,8 +60,7 @@ def run(seed):
         loss_rate=rng.choice([0, 0, 0.15]),
         info=info,
         tiers={tier: rng.choice([2, 20, 500]) for tier in Tier if rng.random() < 0.3},
-        workers=rng.choice([2, 3, 4, 4] if is_quiet else [1, 2, 2, 3, 3, 4]),
-        ratio=rng.choice(RATIOS),
+        **workers(rng, is_quiet, has_stages=seed >= FIRST_SEED_WITH_POOLS),
         local_prefill=rng.choice(["auto", "auto", "never"] if is_quiet else ["auto", "never", "never"]),
         **on_gpus,
     )
@@ -78,8 +78,8 @@ def run(seed):
         if rng.random() < 0.15:
             world.abort(rng.choice(world.calls[-4:]))
         if rng.random() < 0.15:
-            world.apply(ratio=rng.choice(RATIOS))
-        if rng.random() < 0.04:
+            world.apply(ratio=rng.choice(RATIOS[:-1] if world.config.has_pools else RATIOS))
+        if rng.random() < 0.04 and not world.config.has_pools:
             world.apply(workers=rng.randint(1, 4))
         if rng.random() < fault_rate:
             inject_fault(world, rng)
@@ -91,6 +91,16 @@ def run(seed):
     if not num_faults:
         assert world.router.totals.lost_workers == 0
     return world
+
+
+def workers(rng, is_quiet, has_stages):
+    uniform = {"workers": rng.choice([2, 3, 4, 4] if is_quiet else [1, 2, 2, 3, 3, 4]), "ratio": rng.choice(RATIOS)}
+    if not has_stages:
+        return uniform
+    if rng.random() < 0.3:
+        return uniform | {"pipeline_parallel": rng.choice([2, 3, 4])}
+    choices = {"workers": [1, 1, 2, 3], "tensor_parallel": [1, 2], "pipeline_parallel": [1, 1, 2, 4]}
+    return {name: {key: rng.choice(values) for key, values in choices.items()} for name in ("prefill", "decode")}
 
 
 def submit(world, rng, stems, capacity, priorities):

@@ -17,6 +17,7 @@ from .scenario import (
     FIRST_SEED_WITH_GPUS,
     FIRST_SEED_WITH_GROUPS,
     FIRST_SEED_WITH_NEIGHBOURS,
+    FIRST_SEED_WITH_POOLS,
     FIRST_SEED_WITH_PRIORITIES,
     FIRST_SEED_WITH_STATES,
     run,
@@ -32,6 +33,7 @@ from .scenario import (
         *range(FIRST_SEED_WITH_STATES, FIRST_SEED_WITH_STATES + 80),
         *range(FIRST_SEED_WITH_ADAPTERS, FIRST_SEED_WITH_ADAPTERS + 50),
         *range(FIRST_SEED_WITH_GPUS, FIRST_SEED_WITH_GPUS + 60),
+        *range(FIRST_SEED_WITH_POOLS, FIRST_SEED_WITH_POOLS + 80),
     ],
 )
 def test_seed(seed):

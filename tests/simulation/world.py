@@ -61,15 +61,19 @@ class Pipe:
 class Host:
     """A worker's process."""
 
-    def __init__(self, world, worker_id):
-        self.world, self.id = world, worker_id
+    def __init__(self, world, worker_id, pool_name=None):
+        self.world, self.id, self.pool_name = world, worker_id, pool_name
+        info = world.info_of(pool_name)
+        self.takes_turns = world.on_gpus and world.config.of_pool(pool_name).tensor_parallel > 1
         node, gpu = f"node {worker_id % world.num_nodes}", f"GPU {worker_id}" if world.on_gpus else None
-        self.endpoint = Endpoint(str(worker_id), node, gpu, b"", ("", 0), takes_turns=world.takes_turns)
+        self.endpoint = Endpoint(str(worker_id), node, gpu, b"", ("", 0), takes_turns=self.takes_turns)
         self.disk = world.spare_disks.pop() if world.spare_disks else OrderedDict()
         self.tiers = FakeTiers(self, world.tier_sizes, self.disk)
         fit = copy.deepcopy(FIT)
-        self.worker = Worker(worker_id, world.info, b"root", fit, self.tiers.contents, takes_turns=world.takes_turns)
-        self.model = FakeModel(world.info)
+        self.worker = Worker(
+            worker_id, info, b"root", fit, self.tiers.contents, takes_turns=self.takes_turns, pool_name=pool_name
+        )
+        self.model = FakeModel(info)
         self.links = FakeLinks(self)
         self.alive, self.frozen, self.stuck = True, False, False
         self.up = self.down = None
@@ -139,7 +143,7 @@ class Host:
             assert was_stepping or not self._launched, "the worker had work, but slept until a ping"
 
     def _issue(self):
-        while self._unissued and not (self.world.takes_turns and self._launched):
+        while self._unissued and not (self.takes_turns and self._launched):
             self.links.start(self._unissued.pop(0))
 
     def _change_adapters(self):
@@ -166,7 +170,7 @@ class Host:
     def _work(self):
         self._issue()
         while plan := self.worker.plan(self._core_part()):
-            assert not (self.world.takes_turns and self.links.open), "a step ran during a transfer"
+            assert not (self.takes_turns and self.links.open), "a step ran during a transfer"
             assert all(row.adapter in (None, *self.adapters) for row in plan.rows), "the worker lacks an adapter"
             for row in plan.rows:  # a history is the sequence's own list, which holds only until the launch
                 assert not row.sample or len(row.sample.history) + row.sample.awaits_token == row.start + len(
@@ -202,15 +206,15 @@ class World:
     ):
         """`tiers` gives each one's size in blocks. With `connect_ms`, each worker has GPUs of its own."""
         self.connect_ms, self.on_gpus = connect_ms, connect_ms > 0
-        self.takes_turns = self.on_gpus and settings.get("tensor_parallel", 1) > 1
         self.tier_sizes, self.spare_disks, self.load_ms = tiers or {}, [], 0.1
         self.rng = random.Random(seed)
         self.num_nodes, self.max_delay_ms, self.loss_rate = num_nodes, max_delay_ms, loss_rate
         defaults = {"num_blocks": 64, "block_size": 4, "max_batch": 32, "chunk_tokens": 16}
         self.info = RunnerInfo("fake", b"fake", **defaults | (info or {}))
         timeouts = {"silence_s": 1, "step_s": 2, "transfer_s": 2}
+        workers = {} if "prefill" in settings else {"workers": 2}
         self.config = Config.parse(
-            {"model": "fake", "workers": 2, "local_prefill": "never", "timeouts": timeouts} | settings
+            {"model": "fake", "local_prefill": "never", "timeouts": timeouts} | workers | settings
         )
         self.now_ms = 0.0
         self.adapters = {}  # that are served
@@ -220,7 +224,16 @@ class World:
         self._open, self._unsent, self._doomed, self._retired = {}, [], set(), []
         self.router = Router(self.config, 100_000, next(self._epochs))
         self._tick()
-        self.run_until(lambda: len(self.router.workers) == self.config.workers)
+        self.run_until(lambda: len(self.router.workers) == self.config.written_workers)
+
+    def info_of(self, pool_name):
+        own = self.config.of_pool(pool_name)
+        info = replace(self.info, fingerprint=b"%d %d" % (own.tensor_parallel, own.pipeline_parallel))
+        if pool_name == "decode":
+            info = replace(info, num_blocks=info.num_blocks * own.num_ranks)
+        if own.pipeline_parallel == 1:
+            return info
+        return replace(info, depth=own.pipeline_parallel, num_stages=own.pipeline_parallel, max_draft_tokens=0)
 
     # Time.
 
@@ -251,7 +264,7 @@ class World:
             lambda: (
                 not (self._open or self._unsent)
                 and self.router.idle
-                and len(self.router.workers) == len(self.living) == self.config.workers
+                and len(self.router.workers) == len(self.living) == self.config.written_workers
                 and all(host.worker.idle for host in self.living)
                 and all(self.hosts[int(name)].alive for host in self.living for name in host.links.peers)
             )
@@ -298,7 +311,7 @@ class World:
             self._flush()
 
     def apply(self, **changes):
-        self.config = self.config.model_copy(update=changes)
+        self.config = self.config.changed(changes) if self.config.has_pools else self.config.model_copy(update=changes)
         self.router.reconfigure(self.config)
         self._flush()
 
@@ -353,6 +366,9 @@ class World:
                 call.last = update
                 del self._open[request_id]
 
+    def _wanted(self):
+        return {name: self.config.count_range(name).least for name in self.config.pool_names}
+
     def _tick(self):
         self.router.tick(self.now_ms)
         self.router.retire(self._retired, self.now_ms)
@@ -363,7 +379,9 @@ class World:
             if (host.id in self.router.removed or unjoined) and host.id not in self._doomed:
                 self._doomed.add(host.id)
                 self.at(self.now_ms + self.rng.uniform(0, 1500), host.kill)
-        for _ in range(self.config.workers - sum(host.id not in self._doomed for host in self.living)):
-            self.hosts.append(Host(self, len(self.hosts)))
-            self.hosts[-1].after(self.rng.uniform(0, 500), self.hosts[-1].connect)
+        for name, num_wanted in self._wanted().items():
+            staying = [host for host in self.living if host.pool_name == name and host.id not in self._doomed]
+            for _ in range(num_wanted - len(staying)):
+                self.hosts.append(Host(self, len(self.hosts), name))
+                self.hosts[-1].after(self.rng.uniform(0, 500), self.hosts[-1].connect)
         self.at(self.now_ms + TICK_S * 1000, self._tick)

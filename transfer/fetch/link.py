@@ -1,11 +1,12 @@
-"""What the fetch protocol asks of the links, which move the bytes. A link knows only blocks and peers, not models."""
+"""What the fetch protocol asks of the links, which move the bytes. A link knows blocks and peers, not models."""
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
+from ...engine.kv.slices import BlockSlice
 from ...engine.step import BlockId
 
 
@@ -24,8 +25,37 @@ class Endpoint(Struct, frozen=True):
     gpu: str | None  # the GPU's UUID, or None on CPU
     mapping: bytes  # what a process on the same host (or GPU) needs in order to map the pool
     rendezvous: tuple[str, int]  # where a peer meets this rank to make a communicator
-    followers: tuple["Endpoint", ...] = ()  # on rank 0's, under tensor parallelism: those of the other ranks
+    followers: tuple["Endpoint", ...] = ()  # on rank 0's: those of the worker's other ranks
     takes_turns: bool = False  # its steps use NCCL too, so none of them may run during a transfer
+    slice: BlockSlice | None = None  # what its blocks hold. With None, a peer's rank of the same number holds the same
+
+    @property
+    def ranks(self) -> tuple["Endpoint", ...]:
+        return (self, *self.followers)
+
+
+class RankPair(NamedTuple):
+    sender: int
+    receiver: int
+
+
+def rank_pairs(sender: Endpoint, receiver: Endpoint) -> list[RankPair]:
+    """Which ranks of two workers copy to which. Every rank takes its pairs in this order, so none can block another.
+
+    A rank reads from each that has some of its slice. Where several hold the same, their readers are spread over them.
+    """
+    held = [rank.slice for rank in sender.ranks]
+    wanted = [rank.slice for rank in receiver.ranks]
+    if held == wanted:
+        return [RankPair(rank, rank) for rank in range(len(held))]
+    pairs = []
+    for reader, part in enumerate(wanted):
+        for offered in dict.fromkeys(held):
+            assert part is not None and offered is not None
+            if part.overlap(offered).num_bytes:
+                holders = [rank for rank, each in enumerate(held) if each == offered]
+                pairs.append(RankPair(holders[wanted[:reader].count(part) % len(holders)], reader))
+    return pairs
 
 
 def link_between(one: Endpoint, other: Endpoint) -> LinkKind:

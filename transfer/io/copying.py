@@ -1,10 +1,10 @@
 """Copies blocks between two pools, a run of neighbouring blocks at a time."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +12,10 @@ from .waiting import LinkError
 
 
 class Copier(Protocol):
-    """Copies in order, off the steps' thread and stream. A pool is a contiguous [num_blocks, block_bytes]."""
+    """Copies in order, off the steps' thread and stream.
+
+    A pool is [num_blocks, block_bytes], or a view of part of each block.
+    """
 
     def empty(self, num_blocks: int, block_bytes: int) -> Tensor:
         """A pool for this copier's own use."""
@@ -42,14 +45,11 @@ class HostCopier:
         return lambda: None  # a step on the CPU has run by the time that its blocks are given out again
 
     def copy(self, target: Tensor, target_blocks: Sequence[int], source: Tensor, source_blocks: Sequence[int]) -> None:
-        # ctypes releases the GIL, and unlike torch it wakes no thread pool to compete with the step.
-        block_bytes = target.shape[1]
+        # numpy releases the GIL, and unlike torch it wakes no thread pool to compete with the step.
+        targets, sources = target.numpy(), source.numpy()
         for run in split_into_runs(target, target_blocks, source, source_blocks):
-            ctypes.memmove(
-                target.data_ptr() + run.target_start * block_bytes,
-                source.data_ptr() + run.source_start * block_bytes,
-                run.num_blocks * block_bytes,
-            )
+            source_run = sources[run.source_start : run.source_start + run.num_blocks]
+            np.copyto(targets[run.target_start : run.target_start + run.num_blocks], source_run)
 
     def finish(self) -> None:
         pass
@@ -81,8 +81,8 @@ def split_into_runs(
     target: Tensor, target_blocks: Sequence[int], source: Tensor, source_blocks: Sequence[int]
 ) -> list[Run]:
     """Raises LinkError, before anything is copied, unless the whole copy stays within both pools."""
-    if target.shape[1] != source.shape[1]:
-        raise LinkError(f"blocks of {source.shape[1]} bytes do not fit blocks of {target.shape[1]}")
+    if target.shape[1:] != source.shape[1:]:
+        raise LinkError(f"blocks of {source.shape[1:].numel()} bytes do not fit blocks of {target.shape[1:].numel()}")
     if len(target_blocks) != len(source_blocks):
         raise LinkError(f"{len(source_blocks)} blocks do not fit {len(target_blocks)}")
     runs: list[Run] = []

@@ -1,4 +1,4 @@
-"""The collectives among one worker's ranks under tensor parallelism: gloo on the CPU, NCCL on GPUs.
+"""The collectives among one stage's ranks under tensor parallelism: gloo on the CPU, NCCL on GPUs.
 
 On the CPU a collective fails after `timeout_s`, and a sum is taken in rank order, so a row's bits do not depend on its
 batch. On a GPU a collective is only queued, on the current stream, so it can be captured in a CUDA graph and has no
@@ -8,6 +8,7 @@ deadline: a rank that dies shows as a worker that makes no progress.
 import contextlib
 import secrets
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -18,7 +19,7 @@ from ..io.connection import Address, dial
 from ..io.cuda import CudaCopier, resolve
 from ..io.listener import Listener
 from ..io.waiting import Deadline, LinkError
-from .communicator import Collectives
+from .communicator import Collectives, Exchange
 from .gloo import GlooCommunicator
 from .nccl import NcclCollectives
 
@@ -26,10 +27,10 @@ _RENDEZVOUS_S = 3600.0  # only a backstop: each rank gives up by its own deadlin
 
 
 def open_rendezvous(host: str, size: int) -> Address:
-    """Listen on the IP address `host` for `size` ranks to call `join_group`, and stop once they have met."""
+    """Listen on the IP address `host` for `size` ranks to come to a `meeting`, and stop once they have met."""
     listener = Listener(host, _RENDEZVOUS_S)
     rendezvous = listener.address(secrets.token_bytes(32))
-    threading.Thread(target=_relay, args=(listener, rendezvous, size), name="rendezvous", daemon=True).start()
+    threading.Thread(target=_carry_exchanges, args=(listener, rendezvous, size), name="rendezvous", daemon=True).start()
     return rendezvous
 
 
@@ -38,7 +39,7 @@ def rank_secret(secret: bytes, rank: int) -> bytes:
     return b"%b %d" % (secret, rank)
 
 
-def _relay(listener: Listener, rendezvous: Address, size: int) -> None:
+def _carry_exchanges(listener: Listener, rendezvous: Address, size: int) -> None:
     """Carry the ranks' `Exchange`: take a message from each, and give all of them to each. Ends when one hangs up."""
     deadline = Deadline.after(_RENDEZVOUS_S)
     with contextlib.ExitStack() as stack, contextlib.suppress(LinkError, OSError):
@@ -51,6 +52,17 @@ def _relay(listener: Listener, rendezvous: Address, size: int) -> None:
             messages = [connection.receive(bytes, deadline) for connection in connections]
             for connection in connections:
                 connection.send(messages, deadline)
+
+
+@contextlib.contextmanager
+def meeting(rendezvous: Address, rank: int, deadline: Deadline) -> Iterator[Exchange]:
+    with dial(replace(rendezvous, secret=rank_secret(rendezvous.secret, rank)), deadline) as connection:
+
+        def exchange(message: bytes) -> list[bytes]:
+            connection.send(message, deadline)
+            return connection.receive(list[bytes], deadline)
+
+        yield exchange
 
 
 class Group:
@@ -93,10 +105,6 @@ def join_group(
     if device.type == "cuda":
         copier = CudaCopier(resolve(device))  # on the caller's thread, whose device and stream are the steps'
 
-    def exchange(message: bytes) -> list[bytes]:
-        connection.send(message, deadline)
-        return connection.receive(list[bytes], deadline)
-
     def connect() -> Group:
         if copier is None:
             return Group(GlooCommunicator(host, rank, size, exchange, deadline))
@@ -108,7 +116,7 @@ def join_group(
         return group
 
     try:
-        with dial(replace(rendezvous, secret=rank_secret(rendezvous.secret, rank)), deadline) as connection:
+        with meeting(rendezvous, rank, deadline) as exchange:
             group = deadline.call(connect, discard=Group.close)
     except (LinkError, OSError, RuntimeError) as error:
         raise StartError(f"rank {rank} of {size} could not join its tensor-parallel group: {error}") from error

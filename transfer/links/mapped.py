@@ -6,22 +6,21 @@ receiver's end is over.
 
 from collections.abc import Callable
 
-from torch import Tensor
-
 from ..fetch.link import Transfer
-from ..io.copying import Copier, copy_now
+from ..io.copying import Copier
 from ..io.waiting import Deadline
 from .memory import PoolMemory
+from .sliced import SlicedPool
 
 
 class MappedLink:
     """One thread at a time receives from, or releases, any one peer."""
 
-    def __init__(self, pool: Tensor, memory: PoolMemory, copier: Copier) -> None:
+    def __init__(self, pool: SlicedPool, memory: PoolMemory, copier: Copier) -> None:
         self._pool = pool
         self._memory = memory
         self._copier = copier
-        self._peer_pools: dict[str, Tensor] = {}
+        self._peer_pools: dict[str, SlicedPool] = {}
 
     def prepare(self, transfer: Transfer) -> Callable[[Deadline], None]:
         """This end of the transfer, to run on a link's thread. After it returns or raises, no block is touched."""
@@ -34,9 +33,12 @@ class MappedLink:
         def receive(deadline: Deadline) -> None:
             deadline.check()
             if peer.name not in self._peer_pools:
-                self._peer_pools[peer.name] = self._memory.attach(peer, deadline)
+                self._peer_pools[peer.name] = SlicedPool(self._memory.attach(peer, deadline), peer.slice)
             wait_for_steps()
-            copy_now(self._copier, self._pool, target_blocks, self._peer_pools[peer.name], transfer.source_blocks)
+            try:
+                self._pool.copy_from(self._peer_pools[peer.name], transfer.source_blocks, target_blocks, self._copier)
+            finally:
+                self._copier.finish()
 
         return receive
 

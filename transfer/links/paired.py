@@ -5,7 +5,8 @@ go on only if they agree. That is also where an end waits for its peer: on a soc
 and the peer's death shows at once, and not inside NCCL. Any failure poisons the channel and hangs up, which poisons the
 other end too. A communicator never sees the pool, and only a piece that has arrived whole is copied into it.
 
-The buffers take turns, so that one piece is copied while the other is on its way.
+The buffers take turns, so that one piece is copied while the other is on its way. They hold only the part of each block
+that both ends have. A new channel proves itself, by carrying known bytes each way, before it is given any KV.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from functools import cached_property, partial
 from itertools import cycle
 
 import msgspec
+import torch
 from torch import Tensor
 
 from ...engine.defaults import NUM_STAGING_BUFFERS
@@ -24,6 +26,9 @@ from ..io.copying import Copier
 from ..io.listener import Listener
 from ..io.waiting import Deadline, LinkError
 from .communicator import Connect
+from .sliced import SlicedPool
+
+_PROOF_BYTES = 1 << 16
 
 _FinishPiece = Callable[[], None]
 """Waits for a piece that is on its way. Its buffer may then be given the next."""
@@ -40,6 +45,10 @@ class _Header(msgspec.Struct, frozen=True):
 def _channel_secret(dialer_name: str, listener_name: str, number: int) -> bytes:
     """Endpoints' names are random, and known only within the cluster."""
     return f"{dialer_name} {listener_name} {number}".encode()
+
+
+def _known_bytes(rank: int) -> Tensor:
+    return torch.randint(256, (1, _PROOF_BYTES), dtype=torch.uint8, generator=torch.Generator().manual_seed(rank))
 
 
 class _Channel:
@@ -87,14 +96,14 @@ class PairedLink:
     """One thread runs every transfer, in the order given, and every release."""
 
     def __init__(
-        self, name: str, pool: Tensor, listener: Listener, copier: Copier, connect: Connect, blocks_per_piece: int
+        self, name: str, pool: SlicedPool, listener: Listener, copier: Copier, connect: Connect, piece_bytes: int
     ) -> None:
         self._name = name
         self._pool = pool
         self._listener = listener
         self._copier = copier
         self._connect = connect
-        self._blocks_per_piece = blocks_per_piece
+        self._piece_bytes = piece_bytes
         self._channels: dict[str, _Channel] = {}  # by peer: a new channel takes the place of the last
         self._poisoned: dict[str, dict[int, str]] = {}  # by peer and channel: what went wrong
 
@@ -128,7 +137,8 @@ class PairedLink:
 
     @cached_property
     def _buffers(self) -> list[Tensor]:
-        return [self._copier.empty(self._blocks_per_piece, self._pool.shape[1]) for _ in range(NUM_STAGING_BUFFERS)]
+        num_bytes = max(self._piece_bytes, self._pool.blocks.shape[1])
+        return [self._copier.empty(1, num_bytes).view(-1) for _ in range(NUM_STAGING_BUFFERS)]
 
     def _channel(self, transfer: Transfer, deadline: Deadline) -> _Channel:
         peer = transfer.peer
@@ -137,7 +147,18 @@ class PairedLink:
             self._hang_up(peer.name)
             channel = _Channel(self._name, peer, transfer.channel, self._listener, self._connect, deadline)
             self._channels[peer.name] = channel
+            self._prove(channel, deadline)
         return channel
+
+    def _prove(self, channel: _Channel, deadline: Deadline) -> None:
+        sent, received = (self._copier.empty(1, _PROOF_BYTES) for _ in range(2))
+        self._copier.copy(sent, [0], _known_bytes(channel.rank), [0])
+        channel.communicator.transmit(channel.watch(deadline), send=sent, receive=received)()
+        found = torch.empty(1, _PROOF_BYTES, dtype=torch.uint8)
+        self._copier.copy(found, [0], received, [0])
+        self._copier.finish()
+        if not torch.equal(found, _known_bytes(channel.peer_rank)):
+            raise LinkError("known bytes arrived changed, so this link cannot be trusted with KV")
 
     def _hang_up(self, peer_name: str) -> None:
         channel = self._channels.pop(peer_name, None)
@@ -150,12 +171,16 @@ class PairedLink:
         sending = transfer.target_blocks is None
         blocks = transfer.source_blocks if transfer.target_blocks is None else transfer.target_blocks
         sender_rank = channel.rank if sending else channel.peer_rank
-        header = _Header(transfer.number, sender_rank, len(blocks), self._pool.shape[1], self._blocks_per_piece)
+        common = self._pool.slice and transfer.peer.slice and self._pool.slice.overlap(transfer.peer.slice)
+        block_bytes = common.num_bytes if common else self._pool.blocks.shape[1]
+        header = _Header(
+            transfer.number, sender_rank, len(blocks), block_bytes, max(self._piece_bytes // block_bytes, 1)
+        )
         channel.agree_on(header, deadline)
         transmit = partial(channel.communicator.transmit, channel.watch(deadline))
 
         def send(piece: Sequence[int], staging: Tensor) -> _FinishPiece:
-            self._copier.copy(staging, range(len(piece)), self._pool, piece)
+            SlicedPool(staging, common).copy_from(self._pool, piece, range(len(piece)), self._copier)
             return transmit(send=staging, receive=None)
 
         def receive(piece: Sequence[int], staging: Tensor) -> _FinishPiece:
@@ -164,19 +189,21 @@ class PairedLink:
             def finish() -> None:
                 wait_for_arrival()
                 wait_for_steps()
-                self._copier.copy(self._pool, piece, staging, range(len(piece)))
+                self._pool.copy_from(SlicedPool(staging, common), range(len(piece)), piece, self._copier)
 
             return finish
 
-        self._in_pieces(blocks, send if sending else receive)
+        self._in_pieces(blocks, header, send if sending else receive)
 
-    def _in_pieces(self, blocks: Sequence[int], begin: Callable[[Sequence[int], Tensor], _FinishPiece]) -> None:
+    def _in_pieces(
+        self, blocks: Sequence[int], header: _Header, begin: Callable[[Sequence[int], Tensor], _FinishPiece]
+    ) -> None:
         """Keep a piece under way in every buffer."""
         under_way: deque[_FinishPiece] = deque()
-        for start, buffer in zip(range(0, len(blocks), self._blocks_per_piece), cycle(self._buffers)):
+        for start, buffer in zip(range(0, len(blocks), header.blocks_per_piece), cycle(self._buffers)):
             if len(under_way) == len(self._buffers):
                 under_way.popleft()()
-            piece = blocks[start : start + self._blocks_per_piece]
-            under_way.append(begin(piece, buffer[: len(piece)]))
+            piece = blocks[start : start + header.blocks_per_piece]
+            under_way.append(begin(piece, buffer[: len(piece) * header.block_bytes].view(len(piece), -1)))
         for finish in under_way:
             finish()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...engine import defaults
+from ...engine.kv.slices import BlockSlice
 from ..fetch.link import Endpoint, LinkKind, OnEnd, Transfer, link_between
 from ..io.copying import Copier, HostCopier
 from ..io.cuda import CudaCopier, SideStream
@@ -24,6 +25,7 @@ from .mapped import MappedLink
 from .memory import PoolMemory
 from .nccl import NcclPair
 from .paired import PairedLink
+from .sliced import SlicedPool
 
 _CLOSE_S = 1.0
 
@@ -38,7 +40,14 @@ def _pair_parts(pool: Tensor, memory: PoolMemory, host: str) -> tuple[Copier, Co
 
 class RankLinks:
     def __init__(
-        self, memory: PoolMemory, pool: Tensor, node: str, host: str, timeout_s: float, takes_turns: bool = False
+        self,
+        memory: PoolMemory,
+        pool: Tensor,
+        node: str,
+        host: str,
+        timeout_s: float,
+        takes_turns: bool = False,
+        block_slice: BlockSlice | None = None,
     ) -> None:
         """Make `pool`, a [num_blocks, block_bytes] view of `memory` from its start, reachable at the IP address `host`.
 
@@ -50,11 +59,15 @@ class RankLinks:
         self._listener = Listener(host, hold_s=2 * timeout_s)
         name = uuid.uuid4().hex
         mapping = memory.export(pool, self._listener)
-        self.endpoint = Endpoint(name, node, memory.gpu, mapping, (host, self._listener.port), takes_turns=takes_turns)
+        rendezvous = (host, self._listener.port)
+        self.endpoint = Endpoint(
+            name, node, memory.gpu, mapping, rendezvous, takes_turns=takes_turns, slice=block_slice
+        )
 
-        self._mapped = MappedLink(pool, memory, memory.copier())
-        blocks_per_piece = defaults.blocks_per_piece(pool.shape[1], memory.device)
-        self._paired = PairedLink(name, pool, self._listener, *_pair_parts(pool, memory, host), blocks_per_piece)
+        sliced = SlicedPool(pool, block_slice)
+        self._mapped = MappedLink(sliced, memory, memory.copier())
+        piece_bytes = defaults.PIECE_BYTES[memory.device]
+        self._paired = PairedLink(name, sliced, self._listener, *_pair_parts(pool, memory, host), piece_bytes)
 
         # For transfers with nothing to wait for.
         self._immediate_executor = SerialExecutor("link-ends")

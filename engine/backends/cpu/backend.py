@@ -79,8 +79,10 @@ class CpuBackend:
     def embed_aside(self, step: None, embedding: Embedding[PackedMatrix]) -> Activation:
         return self._record_embedding("embedded", embedding)
 
-    def resume(self, residuals: Tensor) -> Activation:
-        return self._recording.activation("hidden", residuals.shape[1])  # `run` fills it, before each replay
+    def resume(self, step: None, residuals: Tensor) -> Activation:
+        out = self._recording.activation("hidden", residuals.shape[1])
+        self._recording.add(pack_op(Kind.COPY, residuals, out.buffer))
+        return out
 
     def norm(self, x: Activation, norm: Norm) -> Activation:
         return replace(x, norm=norm)
@@ -196,8 +198,6 @@ class CpuBackend:
         if num_tokens > self._recording.capacity or batch.layers != self._recording.layers:
             self._recording = Recording(max(_MIN_CAPACITY, 2 * num_tokens), batch.layers)
             self._result = forward(None).buffer
-        if batch.residuals is not None:
-            self.resume(batch.residuals).buffer[:num_tokens] = batch.residuals
         self._prepare(batch)
         for segment in self._recording.segments:
             _native.run(self._engine, segment.ops, num_outputs if segment.only_outputs else num_tokens)

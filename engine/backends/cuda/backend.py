@@ -98,8 +98,8 @@ class CudaBackend:
 
     embed_aside = embed
 
-    def resume(self, residuals: Tensor) -> Tensor:
-        return residuals
+    def resume(self, step: _Step, residuals: Tensor) -> Tensor:
+        return residuals[: len(step.inputs.token_ids)].clone()
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return kernels.rms_norm(x, norm.weight, norm.eps)

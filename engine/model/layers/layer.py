@@ -51,14 +51,14 @@ class Layer(Generic[Matrix]):
 
 
 def load_layer(
-    spec: LayerSpec, storage_index: int, embedding: Embedding[Matrix], loader: Loader[Matrix, Value, Step]
+    spec: LayerSpec, storage_index: int, embedding: Embedding[Matrix] | None, loader: Loader[Matrix, Value, Step]
 ) -> Layer[Matrix]:
     return Layer(
         norm=loader.norm("input_layernorm"),
         mixer=_load_mixer(spec.attention, storage_index, loader),
         branch=load_branch(spec, "attention_output_norm", loader),
         mlp=load_mlp(spec, loader),
-        own_input=None if spec.own_input is None else load_own_input(spec.own_input, embedding, loader),
+        own_input=load_own_input(spec.own_input, embedding, loader) if spec.own_input and embedding else None,
         scale=loader.read("output_scale", torch.float32).item() if spec.output_scale else 1.0,
     )
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvbaton.cluster.launch.resources import ResourceRequest
+from kvbaton.cluster.launch.resources import ResourceRequest, requests_of, shortfall_of
 from kvbaton.engine.config import Config
 
 
@@ -23,3 +23,27 @@ def test_workers_that_are_asked_for_share_the_one_gpu_of_an_embedded_ray(setting
     request = request_of(1, **settings)
     assert (request.num_workers, request.shares_gpu, request.memory_share(2)) == (2, True, 0.5)
     assert not request_of(1, embedded=False, **settings).shares_gpu
+
+
+H100S = {"CPU": 16, "GPU": 4, "accelerator_type:H100": 1}
+L4S = {"CPU": 16, "GPU": 2, "accelerator_type:L4": 1, "nvme": 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "missing"),
+    [
+        ({"prefill": {"workers": 2}, "decode": {"accelerator": "H100", "tensor_parallel": 4}}, None),
+        (
+            {"prefill": {"workers": 3}, "decode": {"accelerator": "H100", "tensor_parallel": 4}},
+            "GPUs: 3 needed for 3 prefill workers, 2 available",
+        ),
+        ({"decode": {"accelerator": "h200"}}, "nodes with h200 for 1 decode workers: Ray's nodes have H100, L4"),
+        ({"decode": {"workers": 2, "resources": {"nvme": 1}}}, "of nvme: 2 needed for 2 decode workers, 1 available"),
+        ({"tensor_parallel": 2, "pipeline_parallel": 3}, None),
+        ({"tensor_parallel": 3, "pipeline_parallel": 2}, "nodes: the 2 stages of 1 workers each need"),
+    ],
+)
+def test_pools_and_stages_fit_or_the_error_says_what_is_missing(settings, missing):
+    nodes = [H100S, L4S]
+    found = shortfall_of(requests_of(Config(model="any", **settings), nodes, embedded=False), nodes)
+    assert found is None if missing is None else found.startswith(missing)

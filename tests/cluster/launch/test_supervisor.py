@@ -27,7 +27,7 @@ class ScriptedHead:
         await asyncio.sleep(0)
         self.num_views += 1
         assert self.num_views < 1000, "the wait has no end"
-        return ClusterView(CONFIG, 2, frozenset({0}), self.removed)
+        return ClusterView(CONFIG, {None: 2}, frozenset({0}), self.removed)
 
 
 class SilentWorker(WorkerActors):
@@ -47,7 +47,7 @@ def test_a_worker_that_will_never_join_fails_the_start(removed, error, num_views
 
     async def start():
         workers = [SilentWorker(worker_id, None, CONFIG.timeouts) for worker_id in range(2)]
-        await Supervisor(head, None, workers, b"").wait_until_joined()
+        await Supervisor(head, None, workers, {None: b""}).wait_until_joined()
 
     with pytest.raises(StartError, match=error):
         asyncio.run(start())

@@ -13,9 +13,8 @@ PROMPTS, STREAMS = (200, 2), (4, 40)  # tokens in and out
 class Elastic(World):
     """Its supervisor keeps as many workers as the balancer wants."""
 
-    def _tick(self):
-        self.config = self.config.model_copy(update={"workers": self.router.balancer.num_workers})
-        super()._tick()
+    def _wanted(self):
+        return self.router.balancer.wanted
 
 
 def world_of(**settings):
@@ -81,4 +80,18 @@ def test_the_cluster_grows_on_a_lasting_shortage_and_shrinks_once_workers_have_b
     assert len(world.router.workers) > 2
     offer(world, STREAMS, 2, seconds=25)
     assert len(world.router.workers) == 2
+    world.drain()
+
+
+@pytest.mark.parametrize(
+    ("shape", "rate", "busy", "calm"), [(PROMPTS, 9, "prefill", "decode"), (STREAMS, 25, "decode", "prefill")]
+)
+def test_each_pool_grows_and_shrinks_by_its_own_load(shape, rate, busy, calm):
+    pool = {"workers": {"min": 1, "max": 3}}
+    world = Elastic(info=INFO, slo={"ttft_ms": 1000}, timeouts={"idle_s": 10}, prefill=pool, decode=pool)
+    offer(world, shape, rate, seconds=12)
+    assert world.router.balancer.wanted == {busy: 3, calm: 1}
+    assert all(worker.role == worker.pool_name for worker in world.router.workers.values())
+    assert world.router.balancer.last_change.startswith(f"{busy} workers 2 -> 3, as prompts need")
+    world.run_until(lambda: len(world.router.workers) == 2)
     world.drain()
