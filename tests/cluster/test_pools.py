@@ -38,9 +38,9 @@ def handed_off(folder, nodes, prefill, decode, **settings):
 
 
 def assert_matches_transformers(folder, found, tolerance):
-    output = [token_id for token_id, _ in found]
+    output = [update.token_id for update in found]
     expected = oracle(folder, (*REQUEST.prompt, *output[:-1]))[-len(output) :].log_softmax(dim=1)
-    actual = torch.tensor([[logprob for _, logprob in sorted(logprobs.top)] for _, logprobs in found])
+    actual = torch.tensor([[logprob for _, logprob in sorted(update.logprobs.top)] for update in found])
     centered = expected - expected.mean(dim=1, keepdim=True)
     assert ((actual - expected).norm(dim=1) / centered.norm(dim=1)).max() < tolerance
 
@@ -57,7 +57,7 @@ def test_a_handoff_between_degrees_matches_transformers(saved, prefill, decode, 
     assert_matches_transformers(saved("llama"), found, 0.06 if native else 1e-3)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"], ids=["a latent on every rank", "groups of layers"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3_text"], ids=["a latent on every rank", "groups of layers"])
 @pytest.mark.parametrize(("prefill", "decode"), [(TWO_RANKS, TWO_STAGES), (ONE, TWO_RANKS), (TWO_RANKS, ONE)], ids=str)
 def test_other_kinds_of_kv_are_sliced_too(saved, family, prefill, decode):
     assert_matches_transformers(saved(family), handed_off(saved(family), "ab", prefill, decode, native=False), 1e-3)

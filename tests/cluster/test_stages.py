@@ -9,6 +9,7 @@ from kvbaton.engine.config import Config
 from kvbaton.engine.errors import ConfigError, StartError
 from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.model.stages import split_into_stages
+from kvbaton.engine.model.weights import WeightReader
 from kvbaton.engine.request import Request
 from kvbaton.engine.runtime.load import vector_paths
 from kvbaton.planner.sizing.presets import PRESETS
@@ -22,6 +23,7 @@ from .threads import load_worker, running
 
 pytestmark = pytest.mark.skipif(not vector_paths(), reason="the native kernels are not built")
 
+SHORT = [Request(request.prompt, 12, request.sampling) for request in REQUESTS[2:4]]
 SCORED = Request(tuple(tokens(7, 50)), 2, SAMPLED, score_prompt=True)
 
 
@@ -73,15 +75,15 @@ def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(deep):
 )
 def test_stages_change_no_bit_under(deep, settings):
     settings = settings | {"kv": {"block_size": 16, "memory": "1MiB"} | settings.get("kv", {})}
-    expected, _ = answered(deep, "a", REQUESTS[2:4], **settings)
-    assert answered(deep, "aa", REQUESTS[2:4], pipeline_parallel=2, chunk_tokens=9, **settings)[0] == expected
+    expected, _ = answered(deep, "a", SHORT, **settings)
+    assert answered(deep, "aa", SHORT, pipeline_parallel=2, chunk_tokens=9, **settings)[0] == expected
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "gemma3_text", "gemma4_text", "gpt_oss", "granitemoe"])
 def test_stages_change_no_bit_of(saved, family):
     checkpoint, _ = open_checkpoint(str(saved(family)))
-    expected, _ = answered(checkpoint, "a", REQUESTS[3:4])
-    assert answered(checkpoint, "aa", REQUESTS[3:4], pipeline_parallel=2)[0] == expected
+    expected, _ = answered(checkpoint, "a", SHORT)
+    assert answered(checkpoint, "aa", SHORT, pipeline_parallel=2)[0] == expected
 
 
 def test_an_adapter_applies_in_every_stage(deep, tmp_path):
@@ -105,8 +107,6 @@ def test_every_stage_finds_its_disk_cache_again(deep, tmp_path):
 
 
 def test_a_stage_reads_only_its_own_weights(deep, monkeypatch):
-    from kvbaton.engine.model.weights import WeightReader
-
     names_by_reader, read_matrix = {}, WeightReader.read_matrix
 
     def recording(self, tensor):

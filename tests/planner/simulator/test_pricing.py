@@ -35,9 +35,9 @@ def test_a_prefill_pool_runs_on_its_own_card():
 
 def test_a_card_gets_stages_only_where_one_node_cannot_hold_the_model():
     workload = Workload((Arrival(0, 100, 10),) * 2)
-    prices = {GPUS["h100"]: 3, GPUS["b200"]: 6}
-    kinds = pricing.worker_kinds(PRESETS["llama-3-405b"], Config(model="m"), prices, workload, 35)
-    assert {str(kind): kind.price for kind in kinds} == {"h100 tp8 pp2": 48, "b200 tp8": 48}
+    prices = {GPUS["l40s"]: 1, GPUS["b200"]: 6}
+    kinds = pricing.worker_kinds(PRESETS["qwen3-235b-a22b"], Config(model="m"), prices, workload, 35)
+    assert {str(kind): kind.price for kind in kinds} == {"l40s tp8 pp2": 16, "b200 tp4": 24, "b200 tp8": 48}
 
 
 @pytest.fixture
