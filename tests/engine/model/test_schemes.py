@@ -74,17 +74,35 @@ def assert_same_weights(found, wanted):
         torch.testing.assert_close(widened(data, torch.float32), wanted[key][1], rtol=2e-5, atol=0, msg=str(key))
 
 
-def assert_right(found, wanted, path, case=None):
-    """Native kernels round activations to eight bits, which can also turn a close choice between two experts.
+def errors_of(found, wanted):
+    return (found - wanted).norm(dim=-1) / wanted.norm(dim=-1)
 
-    A random DeltaNet carries each such error on to later tokens.
-    """
-    factor = 3 if case == "w8a8-hybrid" else 1
+
+@cache
+def rounding_error(folder):
+    """What transformers itself loses if it rounds its products' inputs as the native kernels do, to eight bits."""
+
+    def round_inputs(module, inputs):
+        if not isinstance(module, torch.nn.Linear):
+            return None
+        (x,) = inputs
+        chunks = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+        steps = chunks.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 127
+        return ((chunks / steps).round() * steps).flatten(-2)[..., : x.shape[-1]]
+
+    wanted = expected(folder)
+    with torch.nn.modules.module.register_module_forward_pre_hook(round_inputs):
+        return errors_of(oracle(folder / "widened", TOKENS, attention="eager"), wanted).median()
+
+
+def assert_right(found, wanted, path, folder):
+    """Rounding can also turn a close choice between two experts, so the worst positions are left out."""
     if path is None:
         assert_matches(found, wanted, path)
-    errors = (found - wanted).norm(dim=-1) / wanted.norm(dim=-1)
-    assert errors.median() < 0.04 * factor
-    assert errors.quantile(0.8) < 0.08 * factor
+    tolerance = max(0.04, 2 * rounding_error(folder))
+    errors = errors_of(found, wanted)
+    assert errors.median() < tolerance
+    assert errors.quantile(0.8) < 2 * tolerance
 
 
 def logits_of_ranks(folder, path, num_ranks, adapter=None):
@@ -127,14 +145,17 @@ def test_each_rank_reads_the_librarys_weights_and_keeps_them_quantized(written, 
 @pytest.mark.parametrize("path", BACKENDS)
 def test_logits(written, case, path):
     assert_right(
-        logits(load(written / case / "quantized", path), TOKENS, chunk=37), expected(written / case), path, case
+        logits(load(written / case / "quantized", path), TOKENS, chunk=37),
+        expected(written / case),
+        path,
+        written / case,
     )
 
 
 @every_case
 @pytest.mark.parametrize("path", BACKENDS[:2])
 def test_two_ranks(written, case, path):
-    assert_right(logits_of_ranks(written / case / "quantized", path, 2), expected(written / case), path, case)
+    assert_right(logits_of_ranks(written / case / "quantized", path, 2), expected(written / case), path, written / case)
 
 
 @pytest.mark.parametrize("case", ["awq-fused", "gptq-ordered", "mixed", "w8a8-hybrid", "fp8-blocks-latent", "mxfp4"])
@@ -145,7 +166,7 @@ def test_an_adapter_on_top(written, tmp_path, case):
     adapter = open_adapters({"mine": str(tmp_path)}, opened(folder).spec.tensors)["mine"]
     for path in BACKENDS[:2]:
         for num_ranks in (1, 2):
-            assert_right(logits_of_ranks(folder, path, num_ranks, adapter), wanted, path, case)
+            assert_right(logits_of_ranks(folder, path, num_ranks, adapter), wanted, path, written / case)
 
 
 @pytest.mark.parametrize("case", ["awq-experts", "mxfp4"])

@@ -5,10 +5,11 @@ import random
 import numpy as np
 import pytest
 
+from kvbaton.engine.kv.slices import BlockSlice, Region, Span
 from kvbaton.transfer.fetch.link import Transfer, link_between
 
 from .conftest import MAPPED, PAIRED, over
-from .workers import begin, failure, move
+from .workers import Worker, begin, failure, move
 
 
 @over(MAPPED + PAIRED)
@@ -20,6 +21,28 @@ def test_blocks_arrive_both_ways_between_pools_of_different_sizes(worker, link):
     a.fill(77)  # a mapping made earlier must show what is there now
     move(2, a, b, range(24, 40), range(16))  # several times the staging buffers
     move(3, a, b, [], [])
+
+
+@over(MAPPED + PAIRED)
+def test_only_the_layers_and_heads_that_two_pools_have_in_common_are_copied(worker):
+    regions = (Region(3, 8), Region(3, 2))
+    slices = BlockSlice(Span(0, 3), Span(0, 4), regions), BlockSlice(Span(1, 5), Span(2, 4), regions)
+    a, b = (worker(block_bytes=each.num_bytes, block_slice=each) for each in slices)
+    source, expected = a.read(), b.read()
+    begin(0, a, b, range(12), range(15, 3, -1))
+    assert a.next_end() == b.next_end() == (0, None)
+    for sent, got in zip(np.split(source, [288], axis=1), np.split(expected, [192], axis=1), strict=True):
+        got.reshape(16, 4, 3, 2, -1)[15:3:-1, :2] = sent.reshape(16, 3, 3, 4, -1)[:12, 1:, :, 2:]
+    assert np.array_equal(b.read(), expected)
+
+
+def test_a_link_that_changes_bytes_is_given_no_kv(spawn):
+    a, b = (spawn(None, Worker, "cpu", f"node {index}", index) for index in range(2))
+    b.garble_what_arrives()
+    before = b.read()
+    begin(0, a, b, [1], [2])
+    assert "known bytes arrived changed" in b.next_end()[1]
+    assert a.next_end()[1] is not None and np.array_equal(b.read(), before)
 
 
 @over(PAIRED)

@@ -22,7 +22,17 @@ CONTEXT.set_forkserver_preload([__name__])  # so that torch is imported once
 
 
 class Worker:
-    def __init__(self, device, node, seed, timeout_s=20.0, num_blocks=16, block_bytes=BLOCK_BYTES, takes_turns=False):
+    def __init__(
+        self,
+        device,
+        node,
+        seed,
+        timeout_s=20.0,
+        num_blocks=16,
+        block_bytes=BLOCK_BYTES,
+        takes_turns=False,
+        block_slice=None,
+    ):
         self.ends = queue.SimpleQueue()
         memory = PoolMemory(device)
         with torch.inference_mode():
@@ -30,7 +40,7 @@ class Worker:
             assert allocation.data_ptr() % 4096 == 0 and not allocation.any()
             self.pool = allocation[:-24].view(num_blocks, block_bytes)
         self.fill(seed)
-        self.links = RankLinks(memory, self.pool, node, "127.0.0.1", timeout_s, takes_turns)
+        self.links = RankLinks(memory, self.pool, node, "127.0.0.1", timeout_s, takes_turns, block_slice)
 
     def fill(self, seed):
         with torch.inference_mode():
@@ -74,6 +84,17 @@ class Worker:
     def piece_counts(self):
         return self._counts
 
+    def garble_what_arrives(self):
+        from kvbaton.transfer.links.gloo import GlooCommunicator
+
+        transmit = GlooCommunicator.transmit
+
+        def garbling(communicator, deadline, send, receive):
+            wait = transmit(communicator, deadline, send, receive)
+            return lambda: (wait(), receive[0, -1:].add_(1))
+
+        GlooCommunicator.transmit = garbling
+
     def stop_self_at_piece(self, index):
         """Freeze this process in the middle of a transfer over gloo."""
         from kvbaton.transfer.links.gloo import GlooCommunicator
@@ -92,7 +113,10 @@ def _serve(pipe, gpu, factory, args, kwargs):
     if gpu is not None:
         torch.cuda.set_device(gpu)
     torch.set_num_threads(1)
-    defaults.PIECE_BYTES = dict.fromkeys(("cpu", "cuda"), PIECE_BLOCKS * kwargs.get("block_bytes", BLOCK_BYTES))
+    defaults.PIECE_BYTES = dict.fromkeys(
+        ("cpu", "cuda"),
+        PIECE_BLOCKS * (BLOCK_BYTES if "block_slice" in kwargs else kwargs.get("block_bytes", BLOCK_BYTES)),
+    )
     target = factory(*args, **kwargs)
     while True:
         try:
