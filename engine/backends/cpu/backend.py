@@ -19,7 +19,7 @@ from ..base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weigh
 from ..batch import Batch
 from ..codec import Codec
 from . import _native
-from .ops import AttentionShape, Kind, KvLayer, StateLayer, pack_op
+from .ops import Adapted, AttentionShape, Kind, KvLayer, StateLayer, pack_op
 from .packing import PackedLowRank, PackedMatrix, Packer
 from .recording import Activation, Recording
 from .strips import decode_strips
@@ -278,16 +278,14 @@ class CpuBackend:
     ) -> None:
         assert x.buffer.shape[1] == matrix.num_inputs
         assert out.buffer.shape[1] == matrix.num_outputs
-        addend = self._record_low_rank(x, self._low_ranks[matrix]) if matrix in self._low_ranks else None
-        self._recording.add(pack_op(kind, x.buffer, out.buffer, matrix=matrix, norm=x.norm, gate=gate, addend=addend))
+        adapted = self._record_low_rank(x, self._low_ranks[matrix]) if matrix in self._low_ranks else None
+        self._recording.add(pack_op(kind, x.buffer, out.buffer, matrix=matrix, norm=x.norm, gate=gate, adapted=adapted))
 
-    def _record_low_rank(self, x: Activation, low_rank: PackedLowRank) -> Tensor:
+    def _record_low_rank(self, x: Activation, low_rank: PackedLowRank) -> Adapted:
         """The result is written only in the rows of tokens that have an adapter."""
         narrow = self._recording.activation("low rank", low_rank.a.num_outputs).buffer
-        addend = self._recording.activation("addend", low_rank.b.num_outputs).buffer
         self._recording.add(pack_op(Kind.BY_ADAPTER, x.buffer, narrow, matrix=low_rank.a, norm=x.norm))
-        self._recording.add(pack_op(Kind.BY_ADAPTER, narrow, addend, matrix=low_rank.b))
-        return addend
+        return Adapted(low_rank, narrow)
 
     def _record_embedding(self, name: str, embedding: Embedding[PackedMatrix]) -> Activation:
         table = embedding.table

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ...model.spec import SILU, ExpertsSpec, GateSpec
 from ..base import Norm, Recurrence
-from .packing import PackedMatrix
+from .packing import PackedLowRank, PackedMatrix
 
-_OP = struct.Struct("9Pq4i2f9if4f6if0P4P7i0PP4i0P")
+_OP = struct.Struct("8Pq4i2f9if4f6if0P4P7i0PP4i0P3P2i0P")
 
 
 class Kind(IntEnum):
@@ -76,6 +76,13 @@ class StateLayer(NamedTuple):
     head_size: int  # in floats
 
 
+class Adapted(NamedTuple):
+    """What a product knows of the adapters that change its matrix."""
+
+    low_rank: PackedLowRank
+    inputs: Tensor  # each row times its adapter's `a`
+
+
 _NO_LAYER = KvLayer(AttentionShape())
 
 
@@ -94,7 +101,7 @@ def pack_op(
     gate: GateSpec = SILU,
     router: ExpertsSpec | None = None,
     expert_scales: Tensor | None = None,
-    addend: Tensor | None = None,
+    adapted: Adapted | None = None,
     state: StateLayer | None = None,
 ) -> bytes:
     """`Op` of engine.h, field by field. A key norm takes the eps of `norm`, which is then the queries'."""
@@ -107,7 +114,6 @@ def pack_op(
         _address(key_norm.weight) if key_norm else 0,
         _address(layer.statistics),
         _address(expert_scales),
-        _address(addend),
         layer.offset,
         kind,
         0 if x is None else x.shape[1],
@@ -123,6 +129,7 @@ def pack_op(
         *_router_fields(router),
         *_delta_net_fields(state),
         *_storage_fields(matrix),
+        *_low_rank_fields(adapted),
     )
 
 
@@ -133,6 +140,14 @@ def _storage_fields(matrix: PackedMatrix | None) -> tuple[int, ...]:
     if matrix.format is None:
         return 0, matrix.depth, 0, 0, 0
     return _address(matrix.input_order), matrix.depth, matrix.format.bits, matrix.format.floating, matrix.group_size
+
+
+def _low_rank_fields(adapted: Adapted | None) -> tuple[int, ...]:
+    """`LowRank` of engine.h."""
+    if adapted is None:
+        return (0,) * 5
+    low_rank, inputs = adapted
+    return *map(_address, (inputs, low_rank.panels, low_rank.first_inputs)), inputs.shape[1], low_rank.depth
 
 
 def _router_fields(spec: ExpertsSpec | None) -> tuple[float, ...]:

@@ -1,6 +1,6 @@
 """Lays weights out as the native matrix product reads them, which native/product.h and panels.h describe."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from ..coded import Coded
 from .weight_memory import WeightMemory
 
 _WORD = 4  # bytes: a vector has one word of each column
+_RUN = 16  # the inputs of an adapter's `b` that are kept or left out together: whole vectors on every path
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,9 @@ class PackedMatrix:
 @dataclass(frozen=True)
 class PackedLowRank:
     a: PackedMatrix
-    b: PackedMatrix  # its outputs are the columns of the adapted matrix's panels, padding included
+    panels: Tensor  # of `b`, like those of the adapted matrix, but each with only `depth` of its inputs
+    first_inputs: Tensor  # int32 [adapters, panels]
+    depth: int
 
 
 class Packer:
@@ -54,10 +57,14 @@ class Packer:
         return PackedMatrix(self._memory.keep(by_pair), bias, num_inputs, num_outputs, depth=padded.shape[-1])
 
     def pack_low_rank(self, low_rank: LowRank) -> PackedLowRank:
-        a = self.pack(low_rank.a, gated=False)
-        b = self.pack(low_rank.b, low_rank.gated)
-        _, num_panels, _, num_columns = b.panels.shape
-        return PackedLowRank(a, replace(b, num_outputs=num_panels * num_columns))
+        assert isinstance(low_rank.a.data, Tensor) and isinstance(low_rank.b.data, Tensor)
+        a = self.pack(Weight(_pad(low_rank.a.data, dim=-2, multiple=_RUN)), gated=False)
+        b = self._by_panel(_pad(low_rank.b.data, dim=-1, multiple=_RUN), low_rank.gated)
+        runs = torch.unflatten(b, -1, (-1, _RUN))  # [adapters, panels, columns, runs, inputs]
+        first_runs, num_runs = _nonzero_span(runs.ne(0).any(dim=-1).any(dim=-2))
+        kept = first_runs[..., None, None, None] + torch.arange(num_runs)[:, None]
+        by_pair = runs.take_along_dim(kept, dim=-2).flatten(-2).view(torch.int32).mT
+        return PackedLowRank(a, self._memory.keep(by_pair), (first_runs * _RUN).int(), num_runs * _RUN)
 
     def _coded_panels(self, data: Coded, gated: bool) -> Tensor:
         """[..., panels, words]."""
@@ -77,6 +84,16 @@ class Packer:
             gates, ups = rows.chunk(2, dim=-2)
             return torch.cat([_grouped(gates, self._num_lanes), _grouped(ups, self._num_lanes)], dim=-2)
         return _grouped(rows, 2 * self._num_lanes)
+
+
+def _nonzero_span(is_nonzero: Tensor) -> tuple[Tensor, int]:
+    """Along the last dimension: a start for each row, and one length, that cover all that is true in it."""
+    length = is_nonzero.shape[-1]
+    places = torch.arange(length)
+    starts = torch.where(is_nonzero, places, length).amin(dim=-1)
+    ends = torch.where(is_nonzero, places + 1, 0).amax(dim=-1)
+    longest = max(1, int((ends - starts).max()))
+    return starts.clamp(max=length - longest), longest
 
 
 def _grouped(rows: Tensor, group_size: int) -> Tensor:

@@ -108,6 +108,14 @@ struct Storage {
   int32_t depth, bits, floating, group_size;  // without bits, they are bfloat16
 };
 
+// What adapters add to a product, as `PackedLowRank` has it.
+struct LowRank {
+  const float* inputs;  // [rows, width]: each row times its adapter's `a`. Null if no adapter changes the matrix
+  const Bf16* panels;
+  const int32_t* first_inputs;  // [adapters, panels]
+  int32_t width, depth;
+};
+
 // One recorded call, as ops.py packs it. An op carries every shape that it needs, so the engine knows no model and
 // layers may differ. A kind ignores what it does not use.
 struct Op {
@@ -119,7 +127,6 @@ struct Op {
   const float* key_norm;
   const float* statistics;  // the layer's, if KV is quantized
   const float* expert_scales;
-  const float* addend;   // what adapters add to a product's sums, as [rows, panels, kPanel]
   int64_t layer_offset;  // where the layer's KV starts in a block, in bytes
   Kind kind;
   int32_t x_width, out_width, vocab_size;
@@ -129,6 +136,7 @@ struct Op {
   Router router;
   DeltaNet delta_net;
   Storage storage;
+  LowRank low_rank;
 
   bool is_gated() const { return kind == Kind::gated_linear || kind == Kind::gated_experts; }
 };

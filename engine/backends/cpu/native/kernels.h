@@ -18,6 +18,7 @@
 #include "product.h"
 #include "panels.h"
 #include "integers.h"
+#include "adapters.h"
 #include "linear.h"
 #include "experts.h"
 #include "codes.h"

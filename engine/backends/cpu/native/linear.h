@@ -48,13 +48,10 @@ inline Input input_of(const Op& op, int row, int matrix, float* work) {
   return {work, nullptr, op.storage.depth, 1.0f};
 }
 
-KVBATON_INLINE void finish_row(const Op& op, int row, int panel, const float* bias, const float* addend,
-                               const float* sums) {
+KVBATON_INLINE void finish_row(const Op& op, int row, int panel, const float* bias, const float* sums) {
   Floats halves[2] = {load<Floats>(sums), load<Floats>(sums + kLanes)};
   if (bias)
     for (int half = 0; half < 2; ++half) halves[half] += load<Floats>(bias + half * kLanes);
-  if (addend)
-    for (int half = 0; half < 2; ++half) halves[half] += load<Floats>(addend + half * kLanes);
   float* out = op.out + size_t(row) * op.out_width;
   if (op.is_gated())
     return store_first(out + panel * kLanes, gated(op.gate, halves[0], halves[1]), op.out_width - panel * kLanes);
@@ -107,7 +104,8 @@ void multiply_bands(Engine& engine, const Op& recorded, const Product& product, 
   const size_t tile_bytes = product.tile_bytes(), panel_bytes = product.panel_bytes();
   const size_t order_bytes = recorded.storage.input_order ? recorded.storage.depth * sizeof(float) : 0;
   const size_t work_bytes = std::max(product.work_bytes(), order_bytes);
-  const int band_tiles = std::max<int>(3, kBandBytes / tile_bytes);
+  const bool is_narrow = recorded.kind == Kind::by_adapter;  // with so few panels, threads must share out the rows
+  const int band_tiles = is_narrow ? 1 : std::max<int>(3, kBandBytes / tile_bytes);
   const Grouping* grouping = group_rows(engine, recorded, num_rows);
   form_bands(engine, recorded, grouping, num_rows, band_tiles);
   int most_rows = 0;
@@ -145,11 +143,8 @@ void multiply_bands(Engine& engine, const Op& recorded, const Product& product, 
         for (size_t line = 0; line < panel_outputs * sizeof(float); line += 64) prefetch(out + line);
       }
       product.multiply(left + tile * tile_bytes, weights, {tile, tiling.num_tiles, size}, sums);
-      for (int place = start; place < start + size; ++place) {
-        const bool is_adapted = op.addend && engine.batch.adapter_of(place, num_rows);
-        const float* addend = is_adapted ? op.addend + (size_t(place) * num_panels + panel) * kPanel : nullptr;
-        finish_row(op, row_at(place), panel, bias, addend, sums + (place - start) * kPanel);
-      }
+      if (op.low_rank.inputs) add_low_rank(op.low_rank, engine.batch, start, size, num_rows, panel, num_panels, sums);
+      for (int row = 0; row < size; ++row) finish_row(op, row_at(start + row), panel, bias, sums + row * kPanel);
     }
   });
 }
