@@ -8,7 +8,7 @@ from .kv.layout import KvLayout
 BLOCK_SIZE = 32
 MAX_BATCH = {"cpu": 64, "cuda": 256}
 CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
-UNSEEN_GPU_BYTES = 1 << 30  # what a profiling step cannot show: the CUDA context and the graphs
+UNSEEN_GPU_BYTES = 1 << 30  # what no trial shows: the CUDA context, its libraries' buffers, and gaps in torch's cache
 CONTEXT_GPU_BYTES = 512 << 20  # the part of that which is not torch's to allocate
 PIECE_BYTES = {"cpu": 16 << 20, "cuda": 64 << 20}  # that a communicator moves at once, or one block if that is larger
 NUM_STAGING_BUFFERS = 2  # of a piece each

@@ -86,8 +86,9 @@ class WorkerActors:
     async def join_neighbours(self, workers: Collection["WorkerActors"]) -> None:
         """Share cores and weights with the others on the node. Two that did this at once might miss each other."""
         offers = [other._shared_files for other in workers if other._node == self._node and other._shared_files]
+        on_gpu = self._request.shares_gpu
         self._shared_files = await self._all(
-            actor.join_neighbours.remote([offer[rank] for offer in offers], self._timeouts.silence_s)
+            actor.join_neighbours.remote([offer[rank] for offer in offers], self._timeouts.silence_s, on_gpu)
             for rank, actor in enumerate(self._actors)
         )
 

@@ -55,11 +55,11 @@ class RankActor:
 
         return NodeInfo(self._node, host.num_cores(), vector_paths())
 
-    def join_neighbours(self, neighbours: Sequence[Address], timeout_s: float) -> Address:
+    def join_neighbours(self, neighbours: Sequence[Address], timeout_s: float, on_gpu: bool) -> Address:
         """Returns where later neighbours can join this one."""
         from ..worker.neighbours import SharedFiles
 
-        self._shared = SharedFiles(neighbours, self._host, timeout_s)
+        self._shared = SharedFiles(neighbours, self._host, timeout_s, on_gpu)
         return self._shared.address
 
     def download(self, checkpoint: Checkpoint, device: str, needs_nccl: bool) -> None:
@@ -77,11 +77,14 @@ class RankActor:
     ) -> RunnerInfo:
         from ..worker.rank import RankLocation, load_rank
 
-        if self._shared is not None:
+        shared_weights = None
+        if self._shared is not None and placement.device == "cuda":
+            shared_weights = self._shared.open_on_gpu()
+        elif self._shared is not None:
             num_cores = max(1, host.num_cores() // config.tensor_parallel)
             placement = replace(placement, sharing=self._shared.open(num_cores))
         location = RankLocation(self._rank, self._node, self._host)
-        self._loaded = load_rank(checkpoint, config, placement, location, rendezvous)
+        self._loaded = load_rank(checkpoint, config, placement, location, rendezvous, shared_weights)
         release_free_memory()
         return self._loaded.info
 

@@ -67,6 +67,10 @@ class WorkerSpec:
         num_threads = max(1, worker.node_info.num_cores // num_ranks_here)
         memory_share = self.request.memory_share(num_ranks_here)
         placement = Placement(self.request.device, num_threads, memory_share, self.vector_path)
+        if self.request.shares_gpu and memory_share < 1:
+            async with self._joining:  # one at a time: a GPU's weights are on offer only once they are loaded
+                await worker.join_neighbours(workers)
+                return await worker.load(head.checkpoint, head.config, placement)
         return await worker.load(head.checkpoint, head.config, placement)
 
     def _num_workers_on(self, node: NodeInfo, workers: Collection[WorkerActors]) -> int:

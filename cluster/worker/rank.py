@@ -14,12 +14,13 @@ import torch
 
 from ...decode.speculation.proposers import load_proposer
 from ...decode.speculation.runner import SpeculativeRunner
+from ...engine.backends.cuda.weight_memory import SharedWeights
 from ...engine.config import Config
 from ...engine.cores import Cores, OwnCores
 from ...engine.errors import StartError
 from ...engine.model.adapters.weights import read_adapter
 from ...engine.model.spec import Checkpoint
-from ...engine.model.weights import fetch_weights
+from ...engine.model.weights import WeightReader, fetch_weights
 from ...engine.placement import Placement
 from ...engine.runtime.load import load_runner, settle_gpu_memory
 from ...engine.runtime.probe import probe
@@ -93,7 +94,12 @@ def download(checkpoint: Checkpoint, device: str, needs_nccl: bool) -> None:
 
 
 def load_rank(
-    checkpoint: Checkpoint, config: Config, placement: Placement, location: RankLocation, rendezvous: Address | None
+    checkpoint: Checkpoint,
+    config: Config,
+    placement: Placement,
+    location: RankLocation,
+    rendezvous: Address | None,
+    shared_weights: SharedWeights | None = None,
 ) -> LeaderRank | FollowerRank:
     """A rank that is ready to run. A worker's ranks must all call this at once, with `rendezvous` if they are several.
 
@@ -113,10 +119,10 @@ def load_rank(
     if is_leader:  # the draft model goes first, as a GPU's pool takes whatever memory is left
         proposer = load_proposer(checkpoint, config, placement)
     memory = PoolMemory(placement.device)
-    runner = load_runner(checkpoint, config, placement, memory.allocate)
+    runner = load_runner(checkpoint, config, placement, memory.allocate, WeightReader, shared_weights)
     _check_pool_holds_max_length(config, runner.info)
     if placement.device == "cuda":
-        settle_gpu_memory(checkpoint, runner, config, placement)
+        settle_gpu_memory(checkpoint, runner, config, placement, shared_weights)
     stores = open_stores(config, runner.pool, runner.info.fingerprint, disk_number, location.rank, memory.copier)
     tiers = RankTiers(stores)
     takes_turns = memory.device == "cuda" and group is not None

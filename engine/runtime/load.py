@@ -15,6 +15,7 @@ from .. import defaults, host
 from ..backends.codec import Codec
 from ..backends.cuda import device
 from ..backends.cuda.attention import DISAGREES
+from ..backends.cuda.weight_memory import SharedWeights
 from ..config import Config
 from ..errors import StartError
 from ..model.calibration import calibrate, calibration_tokens
@@ -24,9 +25,10 @@ from ..model.spec import Checkpoint
 from ..model.weights import WeightReader
 from ..placement import Placement
 from ..request import Sampling
+from ..sampling import proof as sampling_proof
 from ..sampling.sampler import Sampler
 from ..step import BlockId, Row, RunnerInfo, SampleRequest, SequenceId, StepPlan
-from . import proof
+from . import proof, tuning
 from .fingerprint import fingerprint
 from .runner import ModelRunner
 from .selection import Selection, select_backend, vector_paths
@@ -51,6 +53,8 @@ class _LoadedModel:
     sampler: Sampler | None
     fingerprint: bytes
     eos_ids: frozenset[int]
+    samples_on_card: bool  # the same on every rank
+    notices: tuple[str, ...]
 
 
 def load_runner(
@@ -59,20 +63,31 @@ def load_runner(
     placement: Placement,
     allocate: Callable[[int], Tensor],
     open_weights: OpenWeights = WeightReader,
+    shared_weights: SharedWeights | None = None,
 ) -> ModelRunner:
     """`allocate` returns that many zeroed, page-aligned bytes on the device. A group's ranks must all call at once."""
     shard = _plan_shard(checkpoint, config, placement)
     with _must_fit(checkpoint):
-        model = _load_proven_model(checkpoint, shard, config, placement, open_weights)
+        model = _load_proven_model(checkpoint, shard, config, placement, open_weights, shared_weights)
+        if model.selection.has_gpu_kernels:
+            tuning.choose_tiles(model.decoder, model.selection.layout, model.codec, config, placement)
         pool = _allocate_pool(model, config, placement, allocate)
         runner = _attach_pool(model, pool, config, placement)
         if model.selection.has_gpu_kernels:
             notices = _capture_graphs(model, runner.info, config, placement)
             runner.info = replace(runner.info, notices=runner.info.notices + notices)
+    if shared_weights is not None:
+        shared_weights.offer()
     return runner
 
 
-def settle_gpu_memory(checkpoint: Checkpoint, runner: ModelRunner, config: Config, placement: Placement) -> None:
+def settle_gpu_memory(
+    checkpoint: Checkpoint,
+    runner: ModelRunner,
+    config: Config,
+    placement: Placement,
+    shared_weights: SharedWeights | None,
+) -> None:
     """Take the memory that steps need, and limit the process. Call it when all is loaded, on a group's ranks at once.
 
     Capturing a graph empties torch's cache. Batches that then grew would each leave a larger segment in it, whereas
@@ -82,7 +97,8 @@ def settle_gpu_memory(checkpoint: Checkpoint, runner: ModelRunner, config: Confi
         _run_largest_step(runner)
     runner.pool[0].zero_()  # that step's KV and states have overwritten each other, and unused slots must be finite
     utilization = 1.0 if config.kv.memory else min(config.kv.gpu_memory_utilization + _HEADROOM, 1.0)
-    device.limit_memory(utilization * placement.memory_share, _link_bytes(runner.pool, config, placement))
+    share = utilization * placement.memory_share
+    device.limit_memory(share, _part_of(shared_weights, placement), _link_bytes(runner.pool, config, placement))
 
 
 @contextmanager
@@ -122,13 +138,18 @@ def _check_options_for_state(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def _load_proven_model(
-    checkpoint: Checkpoint, shard: Shard, config: Config, placement: Placement, open_weights: OpenWeights
+    checkpoint: Checkpoint,
+    shard: Shard,
+    config: Config,
+    placement: Placement,
+    open_weights: OpenWeights,
+    shared_weights: SharedWeights | None,
 ) -> _LoadedModel:
     """On the best backend that is not found wrong. Blocks may differ between backends, so each loads the model anew."""
     faults: dict[str, str] = {}
     while True:
-        selection = select_backend(checkpoint.name, shard, config, placement, faults)
-        model = _load_model(checkpoint, config, selection, open_weights)
+        selection = select_backend(checkpoint.name, shard, config, placement, faults, shared_weights)
+        model = _load_model(checkpoint, config, placement, selection, open_weights)
         if selection.gpu_attention is None:
             return model
         wrong = proof.wrong_operations(model.decoder, selection.layout, model.codec)
@@ -138,11 +159,13 @@ def _load_proven_model(
         errors = ", ".join(f"{name} by {error:.0%}" for name, error in wrong.items())
         faults[selection.gpu_attention if is_only_attention else "triton"] = f"in {errors or 'another rank'}"
         del model, selection
+        if shared_weights is not None:
+            shared_weights.rewind()
         gc.collect()  # the GPU may not hold the weights twice
 
 
 def _load_model(
-    checkpoint: Checkpoint, config: Config, selection: Selection, open_weights: OpenWeights
+    checkpoint: Checkpoint, config: Config, placement: Placement, selection: Selection, open_weights: OpenWeights
 ) -> _LoadedModel:
     layout = selection.layout
     shard = layout.shard
@@ -155,15 +178,23 @@ def _load_model(
         calibration_ids = calibration_tokens(checkpoint)
         codec = calibrate(decoder, layout, calibration_ids, selection.torch_device)
 
+    notices = selection.notices + (selection.shared_weights.notices if selection.shared_weights else ())
+    samples_on_card = selection.has_gpu_kernels
+    if samples_on_card:
+        fault = sampling_proof.card_fault(checkpoint.spec.vocab_size) if shard.rank == 0 else None
+        samples_on_card = _holds_on_all_ranks(fault is None, placement)
+        if fault is not None:
+            notices += (f"steps will be slow: tokens are sampled on the host, as {fault}",)
+
     # Only rank 0 samples. Only its fingerprint is used, so the others spare themselves a second read of the weights.
     sampler = None
     weights_identity: str | int = shard.rank
     if shard.rank == 0:
-        rows_on_card = defaults.max_batch(config, "cuda") if selection.has_gpu_kernels else None
+        rows_on_card = defaults.max_batch(config, "cuda") if samples_on_card else None
         sampler = Sampler(checkpoint.tokenizer_json, checkpoint.spec.vocab_size, checkpoint.eos_ids, rows_on_card)
         weights_identity = reader.identity()
     digest = fingerprint(weights_identity, layout, selection.backend.kv_format, calibration_ids)
-    return _LoadedModel(selection, decoder, codec, sampler, digest, checkpoint.eos_ids)
+    return _LoadedModel(selection, decoder, codec, sampler, digest, checkpoint.eos_ids, samples_on_card, notices)
 
 
 def _allocate_pool(
@@ -187,7 +218,10 @@ def _gpu_budget_bytes(model: _LoadedModel, config: Config, placement: Placement)
     one_block = torch.zeros(1, model.selection.layout.block_bytes, dtype=torch.uint8, device=device.DEVICE)
     trial = _attach_pool(model, one_block, config, placement)
     share = config.kv.gpu_memory_utilization * placement.memory_share
-    spare_bytes = device.spare_bytes(partial(_run_largest_step, trial), share)
+    outside_bytes = _part_of(model.selection.shared_weights, placement)
+    if model.selection.has_gpu_kernels and not config.kv.memory:  # graphs hold the pool's address, so these are a trial
+        outside_bytes += device.taken_beside_torch(partial(_capture, model, trial.info, _max_length(model, config)))
+    spare_bytes = device.spare_bytes(partial(_run_largest_step, trial), share, outside_bytes)
     spare_bytes -= sum(_link_bytes(one_block, config, placement))
     budget_bytes = config.kv.memory or _least_of_ranks(spare_bytes, placement, device.DEVICE)
     if budget_bytes <= 0:
@@ -195,6 +229,11 @@ def _gpu_budget_bytes(model: _LoadedModel, config: Config, placement: Placement)
             f"a worker may use {share:.0%} of the GPU, and needs {-budget_bytes / 2**30:.1f} GiB more"
         )
     return budget_bytes
+
+
+def _part_of(shared_weights: SharedWeights | None, placement: Placement) -> int:
+    """The bytes that count against this worker's share of the GPU."""
+    return 0 if shared_weights is None else int(shared_weights.num_bytes * placement.memory_share)
 
 
 def _link_bytes(pool: Tensor, config: Config, placement: Placement) -> defaults.LinkBytes:
@@ -231,7 +270,7 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
     selection = model.selection
     shard = selection.layout.shard
     # With several ranks, the others would lack the tokens that are still being sampled.
-    can_overlap_steps = selection.has_gpu_kernels and shard.num_ranks == 1
+    can_overlap_steps = model.samples_on_card and shard.num_ranks == 1
     info = RunnerInfo(
         backend=selection.backend.name,
         weights=str(shard.model.scheme or selection.layout.dtype),
@@ -248,7 +287,7 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
         num_state_blocks=selection.layout.num_state_blocks,
         turn_end_ids=model.eos_ids,
         num_shared_cores=selection.num_shared_cores,
-        notices=selection.notices,
+        notices=model.notices,
         vocab_size=shard.model.vocab_size,
         chosen_share=shard.model.chosen_share,
     )
@@ -260,10 +299,19 @@ def _capture_graphs(model: _LoadedModel, info: RunnerInfo, config: Config, place
     """They are kept only if they replay what the kernels compute without them. Returns any notice."""
     layout = model.selection.layout
     backend = cast("CudaBackend", model.selection.backend)
-    max_length = min(config.max_model_len or layout.shard.model.max_positions, info.num_blocks * info.block_size)
-    backend.capture(model.decoder.forward, info.max_batch, info.chunk_tokens, max_length)
+    max_length = min(_max_length(model, config), info.num_blocks * info.block_size)
+    _capture(model, info, max_length)
     num_prompt_tokens = min(info.chunk_tokens, info.block_size - 1, max_length - 1)  # which any pool holds
     if _holds_on_all_ranks(proof.replays_agree(model.decoder, layout, num_prompt_tokens), placement):
         return ()
     backend.drop_graphs()
     return (f"steps will be slow: CUDA graphs are off, as a replay {DISAGREES} the kernels that it recorded",)
+
+
+def _capture(model: _LoadedModel, info: RunnerInfo, max_length: int) -> None:
+    backend = cast("CudaBackend", model.selection.backend)
+    backend.capture(model.decoder.forward, info.max_batch, info.chunk_tokens, max_length)
+
+
+def _max_length(model: _LoadedModel, config: Config) -> int:
+    return config.max_model_len or model.selection.layout.shard.model.max_positions

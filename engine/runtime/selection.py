@@ -8,6 +8,7 @@ from .. import defaults
 from ..backends.base import Backend
 from ..backends.cuda import device
 from ..backends.cuda.attention import choose
+from ..backends.cuda.weight_memory import SharedWeights
 from ..backends.reference import ReferenceBackend
 from ..config import Config
 from ..errors import StartError
@@ -27,6 +28,7 @@ class Selection:
     notices: tuple[str, ...]  # what start-up should tell the user
     gpu_attention: str | None = None  # its name, if the backend is a CudaBackend
     num_shared_cores: int = 0  # as in `RunnerInfo`
+    shared_weights: SharedWeights | None = None  # if the backend keeps its matrices there
 
     @property
     def has_gpu_kernels(self) -> bool:
@@ -43,13 +45,18 @@ def vector_paths() -> list[str]:
 
 
 def select_backend(
-    model_name: str, shard: Shard, config: Config, placement: Placement, faults: Mapping[str, str]
+    model_name: str,
+    shard: Shard,
+    config: Config,
+    placement: Placement,
+    faults: Mapping[str, str],
+    shared_weights: SharedWeights | None,
 ) -> Selection:
     """`faults` is as `choose` takes it. This also sets the number of torch's threads, for the whole process."""
     dtype = _resolve_dtype(shard.model.dtype, config, placement)
     layout = KvLayout(shard, dtype, config.kv.block_size or defaults.BLOCK_SIZE, config.kv.dtype)
     if placement.device == "cuda":
-        selection = _select_for_gpu(layout, config, placement, faults)
+        selection = _select_for_gpu(layout, config, placement, faults, shared_weights)
     elif config.attention == "auto":
         selection = _select_for_cpu(model_name, layout, placement)
     else:
@@ -69,7 +76,13 @@ def _resolve_dtype(stored_dtype: str, config: Config, placement: Placement) -> s
     return "bfloat16"
 
 
-def _select_for_gpu(layout: KvLayout, config: Config, placement: Placement, faults: Mapping[str, str]) -> Selection:
+def _select_for_gpu(
+    layout: KvLayout,
+    config: Config,
+    placement: Placement,
+    faults: Mapping[str, str],
+    shared_weights: SharedWeights | None,
+) -> Selection:
     attention, notices = choose(config.attention, layout, config.kv.block_size, config.batch_invariant, faults)
     if attention is None:
         (reason,) = notices
@@ -78,8 +91,10 @@ def _select_for_gpu(layout: KvLayout, config: Config, placement: Placement, faul
 
     set_torch_threads(placement.num_threads)
     layout = replace(layout, block_size=config.kv.block_size or attention.block_size or defaults.BLOCK_SIZE)
-    backend = CudaBackend(layout, attention, placement.group)
-    return Selection(backend, layout, device.DEVICE, notices, gpu_attention=attention.name)
+    backend = CudaBackend(layout, attention, placement.group, shared_weights)
+    return Selection(
+        backend, layout, device.DEVICE, notices, gpu_attention=attention.name, shared_weights=shared_weights
+    )
 
 
 def _select_for_cpu(model_name: str, layout: KvLayout, placement: Placement) -> Selection:

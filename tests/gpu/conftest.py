@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from kvbaton.engine.backends.cuda import device, graphs
-from kvbaton.engine.runtime import proof
+from kvbaton.engine.runtime import proof, tuning
+from kvbaton.engine.sampling import proof as sampling_proof
 from tests.checkpoints import tiny_checkpoint
 
 # Triton has no build for macOS.
@@ -35,6 +36,10 @@ def machine(monkeypatch, request):
     if "proving" not in request.fixturenames:
         monkeypatch.setattr(proof, "wrong_operations", lambda *_: {})
         monkeypatch.setattr(proof, "replays_agree", lambda *_: True)
+    if "proving_sampling" not in request.fixturenames:
+        monkeypatch.setattr(sampling_proof, "card_fault", lambda *_: None)
+    if "tuning_tiles" not in request.fixturenames:
+        monkeypatch.setattr(tuning, "choose_tiles", lambda *_: None)
     machine = Machine(monkeypatch)
     with machine.interpreting():
         yield machine
@@ -44,6 +49,17 @@ def machine(monkeypatch, request):
 def proving(monkeypatch):
     """Lets a start on the stand-in prove itself, with a short prompt."""
     monkeypatch.setattr(proof, "PROMPT_TOKENS", 5)
+
+
+@pytest.fixture
+def proving_sampling():
+    """Lets a start on the stand-in prove its sampler."""
+
+
+@pytest.fixture
+def tuning_tiles(monkeypatch, tmp_path):
+    """Lets a start on the stand-in choose its tiles, with an empty cache."""
+    monkeypatch.setattr(device, "cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.fixture

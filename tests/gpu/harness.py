@@ -23,10 +23,12 @@ def load(model, **settings):
     return load_opened(opened(model), **settings)
 
 
-def load_opened(checkpoint, *, kv=None, share=1.0, group=None, allocate=poisoned, **settings):
+def load_opened(checkpoint, *, kv=None, share=1.0, group=None, allocate=poisoned, shared_weights=None, **settings):
     settings = {"dtype": "float16", "max_batch": 2, "chunk_tokens": 2, "attention": "triton"} | settings
     config = Config(model=checkpoint.name, kv={"memory": "1MiB"} | (kv or {}), **settings)
-    return load_runner(checkpoint, config, Placement("cuda", 1, share, None, group), allocate)
+    return load_runner(
+        checkpoint, config, Placement("cuda", 1, share, None, group), allocate, shared_weights=shared_weights
+    )
 
 
 def shard_of(*attentions, hidden_size=8, mlp_width=8, max_positions=8):

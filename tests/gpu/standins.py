@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import sys
 import threading
+import weakref
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
@@ -117,6 +118,7 @@ class Machine:
     def __init__(self, monkeypatch):
         self.capability, self.num_multiprocessors = (9, 0), 2
         self.total, self.reserved, self.step_bytes, self.others = 8 * GIB, GIB, GIB // 2, 0
+        self.graphs, self.graph_bytes, self.graph_driver_bytes = weakref.WeakSet(), 0, 0  # what each one takes
         self.num_replays, self.events, self.waited, self.flash_calls = 0, [], [], []
         self._monkeypatch, self._thread, self._lock, self._loaded = (
             monkeypatch,
@@ -186,6 +188,12 @@ class Machine:
     def current_device(self):
         return 0
 
+    def set_device(self, index):
+        assert index == 0
+
+    def get_device_name(self):
+        return "stand-in"
+
     def get_device_properties(self, device):
         return SimpleNamespace(multi_processor_count=self.num_multiprocessors)
 
@@ -210,7 +218,9 @@ class Machine:
         return (0, 1)
 
     def CUDAGraph(self):
-        return Graph(self)
+        graph = Graph(self)
+        self.graphs.add(graph)
+        return graph
 
     @contextlib.contextmanager
     def graph(self, graph, **options):
@@ -228,13 +238,15 @@ class Machine:
     empty_cache = reset_peak_memory_stats = _outside_capture
 
     def memory_reserved(self):
-        return self.reserved
+        return self.reserved + len(self.graphs) * self.graph_bytes
 
     def max_memory_reserved(self):
-        return self.reserved + self.step_bytes
+        return self.memory_reserved() + self.step_bytes
 
     def mem_get_info(self):
-        return self.total - self.reserved - self.others, self.total
+        return self.total - self.memory_reserved() - len(
+            self.graphs
+        ) * self.graph_driver_bytes - self.others, self.total
 
     # flash-attn
 

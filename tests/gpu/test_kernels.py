@@ -83,7 +83,8 @@ def check_attention(kind, spans, dtype, block_size, heads, kv_heads, dim, window
     for attend, group in ((kind.singles, inputs.groups[0].singles), (kind.chunks, inputs.groups[0].chunks)):
         arguments = (queries[group.tokens], pool[:, 1, 0], pool[:, 1, 1])
         expected = dense_attention(*arguments, group.starts, group.lengths, group.tables, window)
-        close(attend(*arguments, group, AttentionSpec(heads, kv_heads, dim, RopeSpec(()), window)), expected, dtype)
+        spec = AttentionSpec(heads, kv_heads, dim, RopeSpec(()), window)
+        close((attend or paged.attend)(*arguments, group, spec), expected, dtype)
 
 
 @pytest.mark.parametrize(

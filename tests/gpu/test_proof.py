@@ -6,10 +6,16 @@ import torch
 from kvbaton.engine.backends.cuda import delta_net, kernels, paged
 from kvbaton.engine.errors import StartError
 from kvbaton.engine.model import calibration
+from kvbaton.engine.request import Sampling
+from kvbaton.engine.sampling import kernels as sampling
+from kvbaton.engine.sampling.kernels import Setting
+from kvbaton.engine.sampling.proof import card_fault
+from tests.engine import harness as on_cpu
 from tests.engine.harness import logits, oracle, prompt, tables
 
 from . import standins
 from .harness import assert_close, load
+from .test_sampling import generate
 
 pytestmark = pytest.mark.usefixtures("proving")
 TOKENS = prompt(4)
@@ -79,3 +85,49 @@ def test_a_wrong_replay_turns_graphs_off(machine, llama, monkeypatch):
     (notice,) = runner.info.notices
     assert "CUDA graphs are off" in notice
     assert_right(runner, llama)
+
+
+def ignoring(setting, value):
+    """Has a kernel of the sampler see this value in place of a setting's."""
+
+    def change(logits, settings, *others):
+        settings = settings.clone()
+        settings[:, setting] = value
+        return logits, settings, *others
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "wrong"),
+    [
+        ("pick", ignoring(Setting.TOP_K, 1e9), "top_k"),
+        ("pick", ignoring(Setting.TOP_P, 1), "top_p"),
+        ("pick", ignoring(Setting.MIN_P, 0), "min_p"),
+        ("pick", ignoring(Setting.COUNTS, -1), "repetition_penalty, presence_penalty, frequency_penalty"),
+        ("edit", ignoring(Setting.MASK, -1), "masks and biases"),
+    ],
+    ids=["top_k", "top_p", "min_p", "picks that are not counted", "masks"],
+)
+def test_the_proof_of_sampling_sees_each_part(machine, monkeypatch, name, change, wrong):
+    right = getattr(sampling, name)
+    monkeypatch.setattr(sampling, name, lambda *args: right(*change(*args)))
+    assert card_fault(300).endswith(f"the host's in {wrong}")
+
+
+@pytest.mark.parametrize("vocab_size", [20, 128_256])
+def test_right_sampling_kernels_pass(gpu, vocab_size):
+    assert card_fault(min(vocab_size, 9000) if gpu else vocab_size) is None  # the interpreter is slow
+
+
+@pytest.mark.parametrize(
+    ("change", "said"), [(lambda picks, *_: picks + 1, "in greedy picks"), (lambda *_: 1 / 0, "fail: division by zero")]
+)
+def test_a_wrong_sampling_kernel_gives_way_to_the_host(machine, proving_sampling, llama, monkeypatch, change, said):
+    spoil(monkeypatch, sampling, "pick", change)
+    settings = {"dtype": "float32", "max_batch": 1, "kv": {"block_size": 4}}
+    runner = load(llama, **settings)
+    (notice,) = runner.info.notices
+    assert runner.info.backend == "cuda (triton)" and "sampled on the host" in notice and said in notice
+    samplings = [Sampling(seed=1, temperature=0.5, top_p=0.9, frequency_penalty=2.0)]
+    assert generate(runner, samplings) == generate(on_cpu.load(llama, None, **settings), samplings)

@@ -1,14 +1,18 @@
 """Which attention is taken, how large the pool is, and what start-up says when either goes wrong."""
 
+import gc
 import importlib.metadata
+import os
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import triton
 
 from kvbaton.cluster.worker import rank
-from kvbaton.engine.backends.cuda import device
+from kvbaton.engine.backends.cuda import device, graphs
 from kvbaton.engine.config import Config
 from kvbaton.engine.errors import StartError
 from kvbaton.engine.placement import Placement
@@ -42,6 +46,7 @@ def only_stand_ins_are_installed(monkeypatch, tmp_path):
         ("flash-attn", {"kv": {"block_size": 512}}, "flash-attn", 512, None),
         ("flash-attn", {"attention": "triton"}, "triton", 32, None),
         ("flash-attn", {"kv": {"block_size": 16}}, "triton", 16, "multiple of 256"),
+        ("flash-attn-4", {}, "flash-attn-4", 128, None),
         ("flash-attn-4", {"kv": {"block_size": 16}}, "flash-attn-4", 16, None),
         ("flash-attn", {"kv": {"window": 8, "sink_tokens": 4}}, "triton", 32, "sink_tokens"),
         ("flash-attn-4", {"kv": {"window": 8}}, "triton", 32, "leave the window"),
@@ -54,6 +59,14 @@ def test_auto_takes_the_best_that_can_run(machine, llama, tmp_path, installed, s
     info = load(llama, **{"attention": "auto", "max_batch": 1} | settings).info
     assert (info.backend, info.block_size) == (f"cuda ({name})", block_size)
     assert [notice in each for each in info.notices] == ([True] if notice else [])
+
+
+@pytest.mark.parametrize("name", ["flash-attn", "flash-attn-4"])
+def test_the_manual_names_the_attention_that_takes_no_sliding_window(machine, llama, tmp_path, name):
+    machine.install(name, tmp_path)
+    page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
+    is_passed_over = name not in load(llama, attention="auto", max_batch=1, kv={"window": 8}).info.backend
+    assert is_passed_over == (name in re.findall(r"`([\w-]+)` does not take a sliding window", page))
 
 
 def test_a_named_attention_that_cannot_run_is_refused(machine, llama, tmp_path, monkeypatch):
@@ -104,6 +117,32 @@ def test_workers_that_share_a_gpu_get_equal_pools_in_any_order(machine, llama):
     assert pool_bytes(llama, 0.5) == first
 
 
+def test_the_pool_leaves_room_for_every_graph(machine, llama, monkeypatch):
+    monkeypatch.setattr(graphs, "_MIXED_TOKENS", (2,))
+    monkeypatch.setattr(graphs, "_LENGTHS", (64, 128))
+    without = pool_bytes(llama, 1.0)
+    gc.collect()
+    machine.graph_bytes, machine.graph_driver_bytes = 400 * MIB, 100 * MIB  # torch sees only the first
+    assert without - pool_bytes(llama, 1.0) == 3 * 500 * MIB
+
+
+def test_flash_attn_4_meets_short_chunks_and_long_at_the_start_and_has_a_cache(machine, llama, tmp_path, monkeypatch):
+    """test_real_libraries.py shows that these are all the kinds of batch."""
+    monkeypatch.setattr(os, "environ", {name: text for name, text in os.environ.items() if "FLASH" not in name})
+    machine.install("flash-attn-4", tmp_path)
+    library, met = sys.modules["flash_attn.cute"], set()
+
+    def note(queries, *args, attend=library.flash_attn_varlen_func, **options):
+        met.add((len(options["page_table"]), len(queries)))
+        return attend(queries, *args, **options)
+
+    library.flash_attn_varlen_func = note
+    load(llama, attention="flash-attn-4", chunk_tokens=5)
+    assert met >= {(num_rows, num_tokens) for num_rows in (1, 2) for num_tokens in (2, 3, 5, 6)}
+    assert os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] == "1"
+    assert os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"].startswith(str(device.cache_folder()))
+
+
 def test_the_pool_yields_to_another_program_or_says_what_is_lacking(machine, llama):
     machine.others = 5 * GIB
     assert pool_bytes(llama, 1.0) == GIB // 2
@@ -144,7 +183,8 @@ def test_a_rank_runs_its_largest_step_after_the_captures_and_is_then_limited(
     loaded = rank.load_rank(on_cpu.opened(llama), config, Placement("cuda", 1, share, None), location, None)
     loaded._leader.close()
 
-    trial, *_, last_capture, step, fraction = log
+    trial = next(each for each in log if each != "capture")
+    *_, last_capture, step, fraction = log
     assert (last_capture, step) == ("capture", trial)
     assert type(fraction) is float and fraction * machine.total == limit_mib * MIB
     assert not loaded._leader._runner.pool[0].any()

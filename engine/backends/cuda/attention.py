@@ -6,9 +6,9 @@ blocks, and takes queries of [tokens, heads, dim] whose own KV is already stored
 
 import importlib
 import importlib.metadata
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from types import ModuleType
 
 from torch import Tensor
@@ -22,17 +22,21 @@ from .inputs import Rows
 Attend = Callable[[Tensor, Tensor, Tensor, Rows, AttentionSpec], Tensor]  # queries, keys and values come first
 
 DISAGREES = "disagrees with"  # in each notice of something that computes wrongly on this GPU
-_FLASH_BLOCK_SIZE = 256
+_FLASH_2_BLOCK_SIZE = 256
+# Its tile of keys on Hopper and Blackwell, which load a block of that size by TMA, and any other slot by slot. It is
+# the same on every card, as the workers of a cluster must have one block size.
+_FLASH_4_BLOCK_SIZE = 128
 _MAX_TRITON_VALUE_BYTES = 1024  # of one head: wider tiles would not fit shared memory
 
 
 @dataclass(frozen=True)
 class AttentionKernels:
     name: str
-    singles: Attend  # for rows of one token. This one is captured in graphs
-    chunks: Attend  # for all other rows
+    singles: Attend | None = None  # for rows of one token. None leaves them to Triton's
+    chunks: Attend | None = None  # for all other rows
     block_size: int | None = None  # what `kv.block_size: auto` must come to
     reads_past_end: bool = False  # a NaN among the unused values of a chunk's last block would spread
+    compiles_by_batch: bool = False  # `chunks` may compile a kernel for a new number of rows or tokens
     invariant: bool = False  # a token's bits depend on nothing else in the batch
 
 
@@ -70,7 +74,7 @@ def choose(
         if wanted not in ("auto", name):
             continue
         try:
-            kernels = load(triton, layout, block_size)
+            kernels = load(layout, block_size)
             _require(not invariant, "the order of its sums follows the batch, which batch_invariant rules out")
             _require_no_fault(faults.get(name))
             return kernels, tuple(notices)
@@ -94,18 +98,15 @@ def _triton(layout: KvLayout, invariant: bool) -> AttentionKernels:
         runtime.driver.active.get_current_target()  # builds Triton's launcher
     except Exception as error:  # from the compiler, the linker or the driver
         raise _UnusableError(f"it cannot start (it needs a C compiler and Python's headers): {error}") from error
-    from . import paged
-
-    attend = partial(paged.attend, invariant=invariant)
-    return AttentionKernels("triton", attend, attend, invariant=invariant)
+    return AttentionKernels("triton", invariant=invariant)
 
 
-def _flash_2(triton: AttentionKernels, layout: KvLayout, block_size: int | None) -> AttentionKernels:
+def _flash_2(layout: KvLayout, block_size: int | None) -> AttentionKernels:
     flash = _import("flash_attn", extra="flash-attn")
     _require_flash_can_read(layout, max_head_dim=256)
     _require(
-        (block_size or 0) % _FLASH_BLOCK_SIZE == 0,
-        f"it needs a kv.block_size of auto or a multiple of {_FLASH_BLOCK_SIZE}, not {block_size}",
+        (block_size or 0) % _FLASH_2_BLOCK_SIZE == 0,
+        f"it needs a kv.block_size of auto or a multiple of {_FLASH_2_BLOCK_SIZE}, not {block_size}",
     )
 
     def singles(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, spec: AttentionSpec) -> Tensor:
@@ -137,10 +138,13 @@ def _flash_2(triton: AttentionKernels, layout: KvLayout, block_size: int | None)
         )
         return out
 
-    return AttentionKernels("flash-attn", singles, chunks, block_size=_FLASH_BLOCK_SIZE)
+    return AttentionKernels("flash-attn", singles, chunks, block_size=_FLASH_2_BLOCK_SIZE)
 
 
-def _flash_4(triton: AttentionKernels, layout: KvLayout, block_size: int | None) -> AttentionKernels:
+def _flash_4(layout: KvLayout, block_size: int | None) -> AttentionKernels:
+    # It reads these on import. Its own choice of folder is in /tmp, where another user could plant a kernel.
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(device.cache_folder() / "flash-attn-4"))
     flash = _import("flash_attn.cute", extra="flash-attn-4")
     _require_flash_can_read(layout, max_head_dim=128)
     frees_blocks = layout.shard.model.window is not None or layout.num_groups > 1
@@ -161,7 +165,9 @@ def _flash_4(triton: AttentionKernels, layout: KvLayout, block_size: int | None)
         return out
 
     # It splits keys only on Blackwell. Elsewhere a small batch would decode on a few of the GPU's multiprocessors.
-    return AttentionKernels("flash-attn-4", triton.singles, chunks, reads_past_end=True)
+    return AttentionKernels(
+        "flash-attn-4", chunks=chunks, block_size=_FLASH_4_BLOCK_SIZE, reads_past_end=True, compiles_by_batch=True
+    )
 
 
 def _import(module: str, extra: str) -> ModuleType:

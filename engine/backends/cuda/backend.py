@@ -18,15 +18,18 @@ from ...placement import RankGroup
 from ..base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weight
 from ..batch import Batch
 from ..codec import Codec
+from ..coded import Coded
 from ..rotary import Rotary
 from ..routing import route
 from ..views import kv_view, states_view
-from . import delta_net, device, grouped, kernels, paged, quantized
+from . import delta_net, device, grouped, kernels, paged, quantized, warming
 from .attention import AttentionKernels
 from .graphs import GraphLimits, Graphs
 from .inputs import Inputs, Overlap, count_singles, stage
 from .products import FastProducts, InvariantProducts, Products
 from .tables import Tables
+from .tiles import Tuner
+from .weight_memory import SharedWeights
 
 
 @dataclass(frozen=True)
@@ -37,17 +40,25 @@ class _Step:
 
 
 class CudaBackend:
-    def __init__(self, layout: KvLayout, attention: AttentionKernels, group: RankGroup | None) -> None:
+    def __init__(
+        self,
+        layout: KvLayout,
+        attention: AttentionKernels,
+        group: RankGroup | None,
+        shared_weights: SharedWeights | None = None,
+    ) -> None:
         kind = f"{attention.name}, invariant" if attention.invariant else attention.name
         self.name = f"cuda ({kind})"
         self.kv_format = f"cuda 1 {kind}"
         self.weight_dtype: torch.dtype = getattr(torch, layout.dtype)
         self.residual_dtype = self.weight_dtype
         self.device = device.DEVICE
+        self.tuner = Tuner()
         self._layout = layout
         self._attention = attention
-        self._products: Products = InvariantProducts() if attention.invariant else FastProducts()
+        self._products: Products = InvariantProducts(self.tuner) if attention.invariant else FastProducts(self.tuner)
         self._group = group
+        self._shared_weights = shared_weights
         self._rotaries = {rope: Rotary(rope, device.DEVICE) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
         self._tables = Tables(layout.num_groups)
@@ -62,6 +73,9 @@ class CudaBackend:
         return weight.to(device.DEVICE)
 
     def matrix(self, weight: Weight, gated: bool = False) -> Weight:
+        if self._shared_weights is not None:
+            keep, data = self._shared_weights.keep, weight.data
+            weight = Weight(data.with_outputs(keep) if isinstance(data, Coded) else keep(data), weight.bias)
         return weight.to(device.DEVICE)
 
     def attach(self, pool: Tensor, codec: Codec | None) -> None:
@@ -86,8 +100,20 @@ class CudaBackend:
     def capture(self, forward: Callable[[_Step], Tensor], max_batch: int, chunk_tokens: int, max_length: int) -> None:
         """From now on, replay graphs for the steps that they hold. A group's ranks must all call at once."""
         limits = GraphLimits(max_batch, chunk_tokens, max_length)
+        self.warm_attention(limits)
         self._capture = partial(Graphs, lambda inputs: forward(self._prepare(inputs)), self._layout, limits)
         self._graphs = self._capture()
+
+    def warm_attention(self, limits: GraphLimits) -> None:
+        """Have it compile whatever a step within these limits may call for, from a graph or not."""
+        if not self._attention.compiles_by_batch:
+            return
+        assert self._attention.chunks is not None
+        keys, values = self._kv[0][:, 0], self._kv[0][:, -1]  # such an attention takes only layers that are alike
+        for rows in warming.empty_chunks(limits):
+            for spec in dict.fromkeys(self._layout.layers):
+                queries = keys.new_empty(rows.most_tokens, spec.num_heads, spec.head_dim)
+                self._attention.chunks(queries, keys, values, rows, spec)
 
     def drop_graphs(self) -> None:
         self._graphs = self._capture = None
@@ -174,13 +200,12 @@ class CudaBackend:
     def attend(
         self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor, sink_logits: Tensor | None
     ) -> Tensor:
-        attend_singles = self._attention.singles
-        attend_chunks = self._attention.chunks
-        if self._codings or sink_logits is not None:
-            coding = self._codings[layer] if self._codings else None
-            attend_singles = attend_chunks = partial(
-                paged.attend, coding=coding, sink_logits=sink_logits, invariant=self._attention.invariant
-            )
+        coding = self._codings[layer] if self._codings else None
+        with_triton = partial(
+            paged.attend, coding=coding, sink_logits=sink_logits, invariant=self._attention.invariant, tuner=self.tuner
+        )
+        attend_singles = self._attention.singles or with_triton
+        attend_chunks = self._attention.chunks or with_triton
         keys, values = self._kv[layer][:, 0], self._kv[layer][:, -1]
         inputs = step.inputs.groups[self._layout.places[layer].group]
         attended = []

@@ -2,8 +2,11 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import platformdirs
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, cuda
@@ -16,6 +19,44 @@ DEVICE = "cuda"
 class CapturedGraph(NamedTuple):
     replay: Callable[[], None]
     result: Tensor  # every replay leaves its result here
+
+
+class _Bytes:
+    """Memory that is not torch's, in the form that torch can view. The view holds it, and so its owner."""
+
+    def __init__(self, address: int, num_bytes: int, owner: object) -> None:
+        self.__cuda_array_interface__ = {
+            "version": 2,
+            "data": (address, False),
+            "shape": (num_bytes,),
+            "typestr": "|u1",
+        }
+        self._owner = owner
+
+
+def cache_folder() -> Path:
+    """For what one start has worked out about the card, and the next can use."""
+    return platformdirs.user_cache_path("kvbaton")
+
+
+def describe() -> str:
+    """All that decides how fast a Triton kernel is."""
+    import triton
+
+    return f"{cuda.get_device_name()}, {num_multiprocessors()} multiprocessors, Triton {triton.__version__}"
+
+
+def index() -> int:
+    return cuda.current_device()
+
+
+def binder() -> Callable[[], None]:
+    """A function that makes this thread's GPU that of the thread which calls it."""
+    return partial(cuda.set_device, index())
+
+
+def total_bytes() -> int:
+    return cuda.mem_get_info()[1]
 
 
 def is_ampere_or_newer() -> bool:
@@ -40,6 +81,18 @@ def upload(array: NDArray[Any], into: Tensor | None = None) -> Tensor:
     if into is None:
         into = torch.empty_like(pinned, device=DEVICE)
     return into.copy_(pinned, non_blocking=True)
+
+
+def bytes_at(address: int, num_bytes: int, owner: object) -> Tensor:
+    """A view, as uint8, that keeps `owner` alive."""
+    return torch.as_tensor(_Bytes(address, num_bytes, owner), device=DEVICE)
+
+
+def time_ms(launch: Callable[[], object]) -> float:
+    """The median of some runs, each of which finds the GPU's cache cold, as a layer's kernel does."""
+    import triton.testing
+
+    return float(triton.testing.do_bench(launch, warmup=1, rep=5, return_mode="median"))
 
 
 def mark() -> Callable[[], None]:
@@ -69,8 +122,22 @@ def capture(functions: Iterable[Callable[[], Tensor]]) -> list[CapturedGraph]:
     return captured
 
 
-def spare_bytes(largest_step: Callable[[], None], share: float) -> int:
+def taken_beside_torch(work: Callable[[], None]) -> int:
+    """How many bytes the driver takes for `work`, unknown to torch. Another program's would be counted too."""
+
+    def available_bytes() -> int:
+        cuda.synchronize()
+        return cuda.mem_get_info()[0] + cuda.memory_reserved()
+
+    before = available_bytes()
+    work()
+    return max(before - available_bytes(), 0)
+
+
+def spare_bytes(largest_step: Callable[[], None], share: float, outside_bytes: int) -> int:
     """What is left for KV of this process's `share` of the GPU, beside what it holds and what the step needs.
+
+    `outside_bytes` of that share are already taken, but not by torch.
 
     Only this process's own memory is counted against its share, so workers that load at the same moment get equal
     pools in any order. Free memory is the limit only when some other program is on the GPU.
@@ -82,17 +149,17 @@ def spare_bytes(largest_step: Callable[[], None], share: float) -> int:
     peak = cuda.max_memory_reserved()
     cuda.empty_cache()
     free, total = cuda.mem_get_info()
-    usable = min(int(total * share), free + cuda.memory_reserved())
+    usable = min(int(total * share) - outside_bytes, free + cuda.memory_reserved())
     return usable - peak - UNSEEN_GPU_BYTES
 
 
-def limit_memory(share: float, links: LinkBytes) -> None:
+def limit_memory(share: float, outside_bytes: int, links: LinkBytes) -> None:
     """Keep this process to `share` of the GPU, or to what it holds if that is more, with its links counted in.
 
     Left alone, torch gives back its cache only when the GPU is full, which is too late for NCCL or a neighbour.
     """
     free, total = cuda.mem_get_info()
     held = cuda.memory_reserved()
-    usable = min(int(total * share) - CONTEXT_GPU_BYTES, free + held) - links.communicators
+    usable = min(int(total * share) - outside_bytes - CONTEXT_GPU_BYTES, free + held) - links.communicators
     limit = max(usable, held + links.staging)
     cuda.set_per_process_memory_fraction(min(limit / total, 1.0))

@@ -42,6 +42,10 @@ class GraphLimits(NamedTuple):
     chunk_tokens: int
     max_length: int
 
+    @property
+    def most_tokens(self) -> int:
+        return self.max_batch - 1 + self.chunk_tokens
+
 
 class Graph(NamedTuple):
     inputs: Inputs
@@ -70,8 +74,7 @@ class _DecodingShapes:
 
 class _MixedShapes:
     def __init__(self, limits: GraphLimits, block_size: int) -> None:
-        most_tokens = limits.max_batch - 1 + limits.chunk_tokens
-        self._token_counts = _up_to(most_tokens, _MIXED_TOKENS) if limits.chunk_tokens > 1 else []
+        self._token_counts = _up_to(limits.most_tokens, _MIXED_TOKENS) if limits.chunk_tokens > 1 else []
         self._single_counts = _up_to(limits.max_batch, _MIXED_SINGLES)
         self._widths = _widths(limits.max_length, _MIXED_LENGTHS, block_size)
         self._num_chunks = min(limits.max_batch, _MAX_CHUNKS)

@@ -20,8 +20,12 @@ from ..base import Weight
 from ..codec import FP8_MAX
 from ..coded import Coded, zero_point_step
 from . import device
+from .tiles import UNTUNED, Tile, Tuner
 
 _FEW_ROWS, _MANY_ROWS = 16, 64  # in a tile: where memory is the limit, and where arithmetic is
+# Of outputs, each of which is summed on its own.
+_TILES_FOR_FEW_ROWS = (Tile(64, 4, 3), Tile(32, 4, 4), Tile(64, 4, 5), Tile(128, 4, 4))
+_TILES_FOR_MANY_ROWS = (Tile(128, 4, 3), Tile(256, 8, 3), Tile(128, 4, 4), Tile(128, 8, 3))
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
 
@@ -36,7 +40,7 @@ def group(chosen_experts: Tensor, num_experts: int) -> Groups:
     return Groups(choices, torch.searchsorted(experts, every_expert, out_int32=True))
 
 
-def linear(x: Tensor, matrix: Weight, groups: Groups | None, invariant: bool = False) -> Tensor:
+def linear(x: Tensor, matrix: Weight, groups: Groups | None, invariant: bool = False, tuner: Tuner = UNTUNED) -> Tensor:
     """[choices, outputs], in the order of the tokens. `x` has a row for each token, or for each choice.
 
     Without `groups` there is one matrix, which each token chooses. If `invariant`, a row's bits depend on no other.
@@ -46,28 +50,35 @@ def linear(x: Tensor, matrix: Weight, groups: Groups | None, invariant: bool = F
     num_choices = len(x) if groups is None else len(groups.choices)
     has_few_rows = num_choices <= _FEW_ROWS * num_experts
     row_tile = _FEW_ROWS if has_few_rows and not invariant else _MANY_ROWS  # it picks the instructions that add
-    output_tile = 64 if has_few_rows else 128
     most_tiles = num_choices // row_tile + min(num_experts, num_choices)
     is_fp8 = isinstance(matrix.data, Coded) and matrix.data.format is Format.FP8
-    out = x.new_empty(num_choices, num_outputs)
-    _multiply[most_tiles, triton.cdiv(num_outputs, output_tile)](
-        x=x.contiguous(),
-        biases=matrix.bias,
-        sorted_choices=None if groups is None else groups.choices,
-        starts=None if groups is None else groups.starts,
-        num_choices=num_choices,
-        out=out,
-        CHOICES_PER_ROW=num_choices // len(x),
-        EXPERTS=num_experts,
-        PADDED_EXPERTS=triton.next_power_of_2(num_experts),
-        OUTPUTS=num_outputs,
-        INPUTS=num_inputs,
-        FP8_PRODUCTS=is_fp8 and row_tile == _MANY_ROWS and x.itemsize == 2 and device.multiplies_fp8(),
-        ROW_TILE=row_tile,
-        OUTPUT_TILE=output_tile,
-        **_weight_arguments(matrix, input_tile=128 // x.itemsize),
-    )
-    return out
+
+    def launch(tile: Tile) -> Tensor:
+        out = x.new_empty(num_choices, num_outputs)
+        _multiply[most_tiles, triton.cdiv(num_outputs, tile.size)](
+            x=x.contiguous(),
+            biases=matrix.bias,
+            sorted_choices=None if groups is None else groups.choices,
+            starts=None if groups is None else groups.starts,
+            num_choices=num_choices,
+            out=out,
+            CHOICES_PER_ROW=num_choices // len(x),
+            EXPERTS=num_experts,
+            PADDED_EXPERTS=triton.next_power_of_2(num_experts),
+            OUTPUTS=num_outputs,
+            INPUTS=num_inputs,
+            FP8_PRODUCTS=is_fp8 and row_tile == _MANY_ROWS and x.itemsize == 2 and device.multiplies_fp8(),
+            ROW_TILE=row_tile,
+            OUTPUT_TILE=tile.size,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+            **_weight_arguments(matrix, input_tile=128 // x.itemsize),
+        )
+        return out
+
+    coding = (matrix.data.format.value, matrix.data.group_size) if isinstance(matrix.data, Coded) else None
+    shape = ("multiply", x.dtype, matrix.data.shape, coding, row_tile, has_few_rows)
+    return tuner.launch(shape, _TILES_FOR_FEW_ROWS if has_few_rows else _TILES_FOR_MANY_ROWS, launch)
 
 
 def _weight_arguments(matrix: Weight, input_tile: int) -> dict[str, object]:

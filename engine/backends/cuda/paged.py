@@ -22,6 +22,7 @@ from ...model.spec import AttentionSpec
 from . import device
 from .inputs import Rows
 from .quantized import Coding, hadamard, widen
+from .tiles import UNTUNED, Tile, Tuner
 
 _MAX_SPLITS = 64
 _MIN_SPLIT_KEYS = 128
@@ -50,6 +51,7 @@ def attend(
     coding: Coding | None = None,
     sink_logits: Tensor | None = None,
     invariant: bool = False,
+    tuner: Tuner = UNTUNED,
 ) -> Tensor:
     num_tokens, num_heads, _ = queries.shape
     head_dim = spec.value_dim
@@ -76,53 +78,69 @@ def attend(
         num_programs = num_kv_heads * max(num_rows, num_tokens * group // pair_tile)
         splits = _by_load(min(num_keys, window + spec.sink_tokens), num_tokens, num_programs, rows.most_tokens == 1)
     num_splits = splits.number
-    out = queries.new_empty(num_tokens, num_heads, head_dim)
-    num_parts = num_tokens * num_heads * num_splits if num_splits > 1 else 1
-    parts = queries.new_empty(num_parts, head_dim, dtype=torch.float32)
-    peaks_and_totals = queries.new_empty(num_parts, 2, dtype=torch.float32)
-    _attend[triton.cdiv(rows.most_tokens * group, pair_tile) * num_splits, num_kv_heads, num_rows](
-        queries,
-        keys,
-        values,
-        keys.stride(0),
-        rows.starts,
-        rows.lengths,
-        rows.tables,
-        table_width,
-        window,
-        out,
-        parts,
-        peaks_and_totals,
-        num_splits,
-        splits.min_keys,
-        sink_logits,
-        coding.scales if coding else None,
-        coding.statistics if coding else None,
-        coding.rope_table if coding else None,
-        len(coding.rope_table) if coding else None,
-        **(coding.constants if coding else _UNQUANTIZED),
-        SCALE=math.log2(math.e) / spec.score_divisor,
-        SINKS=min(spec.sink_tokens, _NO_WINDOW),
-        BLOCK_SIZE=block_size,
-        KV_HEADS=num_kv_heads,
-        GROUP=group,
-        DIM=head_dim,
-        PADDED_DIM=padded_dim,
-        TAIL=tail_dim,
-        PADDED_TAIL=max(16, triton.next_power_of_2(tail_dim)),
-        PAIR_TILE=pair_tile,
-        KEY_TILE=key_tile,
-        SEGMENT=_SEGMENT_KEYS if invariant else 0,
-        enable_fp_fusion=not invariant,  # or the two kernels might round a fold differently
-        num_warps=8 if pair_tile >= 64 else 4,
-        # The loads from the table take half of the stages, so it takes 5 to have two tiles of keys in flight.
-        num_stages=5 if queries.itemsize == 2 and padded_dim <= 128 and not coding else 3,
-    )
-    if num_splits > 1:
-        _merge[(num_tokens * num_heads,)](
-            parts, peaks_and_totals, num_splits, out, DIM=head_dim, PADDED_DIM=padded_dim, enable_fp_fusion=False
+
+    def launch(tile: Tile) -> Tensor:
+        out = queries.new_empty(num_tokens, num_heads, head_dim)
+        num_parts = num_tokens * num_heads * num_splits if num_splits > 1 else 1
+        parts = queries.new_empty(num_parts, head_dim, dtype=torch.float32)
+        peaks_and_totals = queries.new_empty(num_parts, 2, dtype=torch.float32)
+        _attend[triton.cdiv(rows.most_tokens * group, tile.size) * num_splits, num_kv_heads, num_rows](
+            queries,
+            keys,
+            values,
+            keys.stride(0),
+            rows.starts,
+            rows.lengths,
+            rows.tables,
+            table_width,
+            window,
+            out,
+            parts,
+            peaks_and_totals,
+            num_splits,
+            splits.min_keys,
+            sink_logits,
+            coding.scales if coding else None,
+            coding.statistics if coding else None,
+            coding.rope_table if coding else None,
+            len(coding.rope_table) if coding else None,
+            **(coding.constants if coding else _UNQUANTIZED),
+            SCALE=math.log2(math.e) / spec.score_divisor,
+            SINKS=min(spec.sink_tokens, _NO_WINDOW),
+            BLOCK_SIZE=block_size,
+            KV_HEADS=num_kv_heads,
+            GROUP=group,
+            DIM=head_dim,
+            PADDED_DIM=padded_dim,
+            TAIL=tail_dim,
+            PADDED_TAIL=max(16, triton.next_power_of_2(tail_dim)),
+            PAIR_TILE=tile.size,
+            KEY_TILE=key_tile,
+            SEGMENT=_SEGMENT_KEYS if invariant else 0,
+            enable_fp_fusion=not invariant,  # or the two kernels might round a fold differently
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
         )
-    return out
+        if num_splits > 1:
+            _merge[(num_tokens * num_heads,)](
+                parts, peaks_and_totals, num_splits, out, DIM=head_dim, PADDED_DIM=padded_dim, enable_fp_fusion=False
+            )
+        return out
+
+    # The loads from the table take half of the stages, so it takes 5 to have two tiles of keys in flight.
+    num_stages = 5 if queries.itemsize == 2 and padded_dim <= 128 and not coding else 3
+    default = Tile(pair_tile, 8 if pair_tile >= 64 else 4, num_stages)
+    can_reshape = pair_tile >= 64 and num_splits == 1 and not invariant  # where splits begin follows the pairs' tile
+    sizes = (num_heads, spec.head_dim, *keys.shape[1:], spec.window, rows.most_tokens == 1)
+    shape = ("attend", queries.dtype, sizes, coding.codec.bits if coding else 0, invariant, can_reshape)
+    return tuner.launch(shape, _tiles(default, can_reshape), launch)
+
+
+def _tiles(default: Tile, can_reshape: bool) -> list[Tile]:
+    """The tile of keys is not among the choices, since it orders the sums."""
+    reshaped = [Tile(size, 4, default.num_stages) for size in (default.size // 2, default.size) if can_reshape]
+    restaged = [default._replace(num_stages=each) for each in (3, 5, 7) if each != default.num_stages]
+    return [default, *reshaped, *restaged]
 
 
 def _by_load(num_keys: int, num_tokens: int, num_programs: int, is_decode: bool) -> _Splits:

@@ -14,6 +14,7 @@ from ...placement import RankGroup
 from ..base import Weight
 from ..coded import Coded, widened
 from . import grouped
+from .tiles import UNTUNED, Tuner
 
 
 class Products(Protocol):
@@ -33,9 +34,12 @@ class Products(Protocol):
 
 
 class FastProducts:
+    def __init__(self, tuner: Tuner = UNTUNED) -> None:
+        self._tuner = tuner
+
     def linear(self, x: Tensor, matrix: Weight, groups: grouped.Groups | None = None) -> Tensor:
         if groups is not None or isinstance(matrix.data, Coded):
-            return grouped.linear(x, matrix, groups)
+            return grouped.linear(x, matrix, groups, tuner=self._tuner)
         return functional.linear(x, matrix.data, matrix.bias)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Weight) -> Tensor:
@@ -56,8 +60,11 @@ class FastProducts:
 
 
 class InvariantProducts:
+    def __init__(self, tuner: Tuner = UNTUNED) -> None:
+        self._tuner = tuner
+
     def linear(self, x: Tensor, matrix: Weight, groups: grouped.Groups | None = None) -> Tensor:
-        return grouped.linear(x, matrix, groups, invariant=True)
+        return grouped.linear(x, matrix, groups, invariant=True, tuner=self._tuner)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Weight) -> Tensor:
         return residual.add_(self.linear(x, matrix))
