@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_LIBRARIES := $(VENV)/gpu-libraries
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
 .PHONY: demo test test-slow test-gpu gpu-offline lint
@@ -11,8 +12,8 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow"
 
-test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
+test-slow: $(VENV)/.installed-dev $(GPU_LIBRARIES)/.installed
+	GPU_LIBRARIES=$(GPU_LIBRARIES) $(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 test-gpu: $(VENV)/.installed-cuda
 	$(BIN)/pytest -m gpu
@@ -39,6 +40,11 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 $(VENV)/.installed-dev: $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	@touch $@ $(VENV)/.installed
+
+$(GPU_LIBRARIES)/.installed: tests/gpu/libraries.txt | $(BIN)/pip
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) -r $<
+	@mkdir -p $(@D) && touch $@
 
 $(VENV)/.installed-cuda: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,cuda]'
