@@ -75,7 +75,12 @@ class WorkerSpec:
             num_threads = max(1, node.num_cores // num_ranks_here)
             memory_share = request.memory_share(num_ranks_here)
             placements.append(Placement(request.device, num_threads, memory_share, self.vector_path))
-        return await worker.load(head.checkpoint, head.config.of_pool(request.pool_name), placements)
+        config = head.config.of_pool(request.pool_name)
+        if request.shares_gpu and placements[0].memory_share < 1:
+            async with self._joining:  # one at a time: a GPU's weights are on offer only once they are loaded
+                await worker.join_neighbours(workers)
+                return await worker.load(head.checkpoint, config, placements)
+        return await worker.load(head.checkpoint, config, placements)
 
     def _num_ranks_on(self, node: NodeInfo, workers: Collection[WorkerActors]) -> int:
         if self.embedded:  # those that are still being placed have no other node to go to
