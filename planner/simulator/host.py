@@ -28,6 +28,7 @@ from .clock import Clock
 from .link import Link
 from .machine import Machine, plan_of
 
+_KEY_ROOT = b""
 _PROBE_SHAPES = ((1, 0, 1), (1, 0, 64), (8, 0, 1), (1, 1024, 16), (1, 1024, 1))  # as a real worker's at start-up
 
 
@@ -91,7 +92,7 @@ class Host:
         self.worker = Worker(
             worker_id,
             info,
-            info.fingerprint,
+            _KEY_ROOT,
             fit,
             draft_policy=self._repeats,
             takes_turns=machine.takes_turns,
