@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 
 import pytest
+import yaml
 
 from kvbaton import AuthenticationError, Client
 
@@ -119,6 +120,25 @@ def test_ray_up_again_upgrades_every_host(deployment):
     for host in (deployment.head, deployment.second):
         assert re.findall(r"\w+_later.py", (host.home / "installed").read_text()) == ["added_later.py"]
     assert sum(file == "model.safetensors" for _, file in deployment.hub.downloads) == 2
+
+
+def test_a_stage_on_each_host_gives_one_stages_tokens_and_may_be_killed(deployment, undisturbed):
+    head, second, client = deployment.head, deployment.second, deployment.client
+    configs = head.home / ".kvbaton/configs"
+    settings = yaml.safe_load((configs / "cluster.yaml").read_text()) | {"workers": 1, "pipeline_parallel": 2}
+    (configs / "stages.yaml").write_text(yaml.safe_dump(settings))
+    head.run("kvbaton stop; bash ~/.kvbaton/configs/node.sh serve stages.yaml")
+    try:
+        (worker,) = _workers(deployment)
+        assert sorted(worker["rank_nodes"]) == [head.address, second.address]
+        streams = [client.stream(prompt, **LONG) for prompt in PROMPTS]
+        streams = [chain(list(islice(stream, 3)), stream) for stream in streams]
+        (pid,) = re.findall(r"(\d+) ray::RankActor", second.run("ps -eww -o pid=,args="))
+        second.run(f"kill -9 {pid}")
+        assert list(map(_tokens, streams)) == undisturbed
+        assert client.status()["totals"]["replays"]
+    finally:
+        head.run("kvbaton stop; bash ~/.kvbaton/configs/node.sh serve cluster.yaml")
 
 
 def test_a_lost_node_changes_no_token(deployment, undisturbed):
