@@ -1,13 +1,10 @@
 #!/usr/bin/env bash
 # The steps that ray-hosts.yaml and ray-aws.yaml run on a node. They work in ~/.kvbaton, and may be run again.
 set -euo pipefail
+# shellcheck source=configs/secrets.sh
+source "$(dirname "$0")/secrets.sh"
 cd ~/.kvbaton
 bin=$PWD/venv/bin
-
-fail() {
-    echo "kvbaton: $*" >&2
-    exit 1
-}
 
 # Ray's copying never deletes, so files that left the checkout would pile up here and be installed. The head therefore
 # turns each upload into one archive, which is also all that it passes on to the other nodes.
@@ -40,6 +37,7 @@ step_install() {
 step_link() {
     mkdir -p bin
     ln -sf "$bin/ray" "$bin/kvbaton" bin/
+    # shellcheck disable=SC2016 # it is for the user's shell to expand
     local line='export PATH=~/.kvbaton/bin:$PATH'
     grep -qsxF "$line" ~/.bashrc || printf '\n%s\n' "$line" >>~/.bashrc
 }
@@ -50,23 +48,9 @@ step_ray() {
 }
 
 step_serve() {
-    read_secrets
+    read_secrets secrets.env
     "$bin/python" configs/wait_for_nodes.py "configs/$1"
     "$bin/kvbaton" serve "configs/$1" --address auto --detach
-}
-
-# The file is not sourced, as the shell would print a line that it cannot run. Only builtins see the values.
-read_secrets() {
-    local line number=0 setting='^[[:space:]]*(export +)?([A-Za-z_][A-Za-z_0-9]*) *= *(.*[^[:space:]])?[[:space:]]*$'
-    local quoted="^\"(.*)\"$|^'(.*)'$" name value
-    while IFS= read -r line || [[ $line ]]; do
-        number=$((number + 1)) line=${line#$'\xef\xbb\xbf'}
-        if [[ $line =~ ^[[:space:]]*(#|$) ]]; then continue; fi
-        [[ $line =~ $setting ]] || fail "line $number of secrets.env should be NAME=value"
-        name=${BASH_REMATCH[2]} value=${BASH_REMATCH[3]}
-        if [[ $value =~ $quoted ]]; then value=${BASH_REMATCH[1]}${BASH_REMATCH[2]}; fi
-        if [[ $value ]]; then export "$name=$value"; fi
-    done <secrets.env
 }
 
 chmod 700 . # the secrets' copy has whatever mode the original had

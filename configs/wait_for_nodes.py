@@ -1,8 +1,10 @@
-"""Run on the head by `ray up`: returns once every node of the cluster file has joined Ray.
+"""Run on the head: returns once every node has joined Ray.
+
+    python wait_for_nodes.py CONFIG [NUM_NODES]     with no number, those of the file that `ray up` was given
 
 `kvbaton serve` starts as soon as its workers fit. Straight after `ray start` only the head is there, so it would put
-them all on the head, or find no GPU and settle for the CPU. The other nodes are started by the head's autoscaler, a
-process of its own, so they do not wait for `ray up` to finish.
+them all on the head, or find no GPU and settle for the CPU. Under `ray up` the other nodes are started by the head's
+autoscaler, a process of its own, so they do not wait for `ray up` to finish.
 """
 
 import logging
@@ -19,11 +21,14 @@ from kvbaton.config_file import read_config
 _REPEAT_S = 15
 
 
-def wait_for_nodes(start_s: float) -> None:
+def num_nodes_of_ray_up() -> int:
     cluster = yaml.safe_load(Path("~/ray_bootstrap_config.yaml").expanduser().read_text())
-    num_wanted = 1 + sum(kind.get("min_workers", 0) for kind in cluster["available_node_types"].values())
+    return 1 + sum(kind.get("min_workers", 0) for kind in cluster["available_node_types"].values())
+
+
+def wait_for_nodes(num_wanted: int, start_s: float, logs: str) -> None:
+    """`logs` says where to look if they do not come."""
     ray.init("auto", logging_level=logging.ERROR, log_to_driver=False)
-    logs = "/tmp/ray/session_latest/logs/monitor.* on the head shows how the others are doing"
     deadline_s = time.monotonic() + start_s
     printed_state = None
     printed_s = 0.0
@@ -44,8 +49,17 @@ def wait_for_nodes(start_s: float) -> None:
     print(f"{len(joined)} of {num_wanted} nodes have joined", flush=True)
 
 
+def main(config_path: str, num_nodes: str | None = None) -> None:
+    start_s = read_config(config_path).timeouts.start_s
+    if num_nodes is None:
+        logs = "/tmp/ray/session_latest/logs/monitor.* on the head shows how the others are doing"
+        wait_for_nodes(num_nodes_of_ray_up(), start_s, logs)
+    else:
+        wait_for_nodes(int(num_nodes), start_s, "the others' own output shows how they are doing")
+
+
 if __name__ == "__main__":
     try:
-        wait_for_nodes(read_config(sys.argv[1]).timeouts.start_s)
+        main(*sys.argv[1:])
     except KvbatonError as error:
         sys.exit(f"kvbaton: {error}")

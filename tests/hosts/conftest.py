@@ -1,4 +1,4 @@
-"""One deployment for all of these tests, made as docs/deploy.md says: `ray up` from a laptop, then a tunnel."""
+"""One deployment for the tests of `ray up`, made as docs/deploy.md says, and bare machines for the other ways."""
 
 import contextlib
 import secrets
@@ -14,7 +14,8 @@ from kvbaton import Client
 from tests.checkpoints import tiny_checkpoint
 
 from .hub import GatedHub
-from .network import CHECKOUT, HOME, Network, until, why_not
+from .machines import Machines
+from .network import CHECKOUT, QUIET_PYTHONPATH, Network, until, why_not
 
 # Ray asks the cloud metadata addresses only on a head without ~/ray_bootstrap_config.yaml, which `ray up` puts there.
 QUIET = {
@@ -31,17 +32,9 @@ HEAD = QUIET | {
 }
 SECOND = QUIET | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",  # with 0, Ray refuses to join a cluster
-    "PYTHONPATH": f"{HOME}/quiet",
+    "PYTHONPATH": QUIET_PYTHONPATH,
     "RAY_OVERRIDE_RESOURCES": '{"CPU": 1, "GPU": 0}',
 }
-
-# Set to 1 there, Ray finds its own address by asking the kernel for a route to 8.8.8.8. Let it ask for the head.
-SITECUSTOMIZE = """
-import os
-from ray._private import services
-ask = services.node_ip_address_from_perspective
-services.node_ip_address_from_perspective = lambda address=None: ask(address or os.environ["RAY_HEAD_IP"] + ":6379")
-"""
 
 
 class Deployment:
@@ -50,8 +43,7 @@ class Deployment:
         self.laptop = network.add_laptop(folder / "laptop", "10.77.0.100", QUIET)
         self.head = network.add_host(folder / "head", "10.77.0.1", HEAD)
         self.second = network.add_host(folder / "second", "10.77.0.2", SECOND)
-        (self.second.home / "quiet").mkdir()
-        (self.second.home / "quiet/sitecustomize.py").write_text(SITECUSTOMIZE)
+        self.second.keep_ray_from_looking_outside(self.head)
         self.checkout = self.laptop.home / "checkout"
         self.api_key, self.hub_token = secrets.token_hex(16), f"hf_{secrets.token_hex(16)}"
         model = tiny_checkpoint(folder / "model", max_position_embeddings=4096)
@@ -121,3 +113,11 @@ def deployment(tmp_path_factory):
         deployment.ray_up()
         deployment.connect()
         yield deployment
+
+
+@pytest.fixture(scope="module")
+def machines(tmp_path_factory):
+    if reason := why_not():
+        pytest.skip(reason)
+    with Network() as network:
+        yield Machines(tmp_path_factory.mktemp("machines"), network)

@@ -18,6 +18,8 @@ import psutil
 CHECKOUT = Path(__file__).resolve().parents[2]
 HOME = "/run/home"
 PATH = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+QUIET_PYTHONPATH = f"{HOME}/quiet"
+USER, USER_ID, USER_HOME = "kvbaton", 10001, "/home/kvbaton"  # the one who is not root
 PATIENCE_S = 150
 _UNSHARE = ["unshare", "--net", "--pid", "--mount", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
 _CLONE_NEWNET = 0x40000000
@@ -34,6 +36,13 @@ mount --rbind tmp /tmp
 ip link set lo up
 echo up
 read -r _
+"""
+
+# A Ray that may have several nodes finds its own address by asking the kernel for a route to 8.8.8.8.
+_SITECUSTOMIZE = """
+from ray._private import services
+ask = services.node_ip_address_from_perspective
+services.node_ip_address_from_perspective = lambda address=None: ask(address or "{head}:6379")
 """
 
 
@@ -65,7 +74,8 @@ class Host:
         for name in ("etc", "home", "tmp"):
             (folder / name).mkdir(parents=True)
         files = {
-            "passwd": f"root:*:0:0::{HOME}:/bin/bash\nsshd:*:101:65534::/run/sshd:/bin/false\n",
+            "passwd": f"root:*:0:0::{HOME}:/bin/bash\nsshd:*:101:65534::/run/sshd:/bin/false\n"
+            f"{USER}:*:{USER_ID}:{USER_ID}::{USER_HOME}:/bin/bash\n",
             "hosts": f"127.0.0.1 localhost\n{address} {self.name}\n",
             "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
             "resolv.conf": "nameserver 127.0.0.1\n",
@@ -80,22 +90,38 @@ class Host:
         assert self._keeper.stdout.readline() == b"up\n"
         self.pid = psutil.Process(self._keeper.pid).children()[0].pid
 
+    def keep_ray_from_looking_outside(self, head):
+        """With QUIET_PYTHONPATH, Ray asks for a route to the head instead."""
+        (self.home / "quiet").mkdir()
+        (self.home / "quiet/sitecustomize.py").write_text(_SITECUSTOMIZE.format(head=head.address))
+
     def start(self, script, **options):
         command = ["nsenter", f"--target={self.pid}", "--net", "--pid", "--mount", "--uts", "--ipc"]
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options
-        child = subprocess.Popen([*command, "bash", "-ec", f"cd; {script}"], env=self.environment, text=True, **options)
+        options.setdefault("env", self.environment)
+        child = subprocess.Popen([*command, "bash", "-ec", f"cd; {script}"], text=True, **options)
         self._children.append(child)
         return child
 
-    def run(self, script, status=0):
+    def run(self, script, status=0, **options):
         """Its output, having checked its exit status."""
-        child = self.start(script)
+        child = self.start(script, **options)
         try:
             output = child.communicate(timeout=PATIENCE_S)[0]
         except subprocess.TimeoutExpired as error:
             raise AssertionError(f"`{script}` hung on {self.name}:\n{(error.output or b'').decode()}") from None
         assert child.returncode == status, f"`{script}` on {self.name}:\n{output}"
         return output
+
+    def processes(self):
+        """Each with its command line."""
+        ours = Path(f"/proc/{self.pid}/ns/net").readlink()
+        found = {}
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                if Path(f"/proc/{process.pid}/ns/net").readlink() == ours:
+                    found[process] = " ".join(process.cmdline())
+        return found
 
     @contextlib.contextmanager
     def entered(self):
