@@ -32,6 +32,7 @@ _RAY_ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",  # kvbaton has drained by then, and Ray's would wait for a gone head
 }
 _OBJECT_STORE_BYTES = 100 << 20  # only start-up data goes through it; Ray's default is 30% of the memory
 _MAX_OPEN_FILES = 65536
