@@ -50,7 +50,8 @@ class _Stopped(Exception):
 def run_head(ray_start: Sequence[str], folder: Path, config_path: str, num_nodes: int) -> None:
     _prevent_metadata_requests()
     address_file = folder / "ray_current_cluster"  # Ray writes it once the node is up
-    with _running([*ray_start, "--include-dashboard=false"]) as ray:
+    # The monitor is for Ray's autoscaler, and opens a port that asks for no token.
+    with _running([*ray_start, "--include-dashboard=false", "--no-monitor"]) as ray:
         _wait_until(lambda: address_file.exists() and bool(address_file.read_text()), ray)
         address = address_file.read_text()
         os.environ["RAY_ADDRESS"] = address
