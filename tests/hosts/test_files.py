@@ -18,7 +18,7 @@ from .programs import LINTERS, find_program
 CONFIGS = CHECKOUT / "configs"
 
 
-@pytest.mark.parametrize("name", ["ray-hosts.yaml", "ray-aws.yaml"])
+@pytest.mark.parametrize("name", ["ray-hosts.yaml", "ray-aws.yaml", "ray-aws-pools.yaml"])
 def test_a_cluster_file_passes_rays_schema(name):
     cluster = prepare_config(yaml.safe_load((CONFIGS / name).read_text()))
     validate_config(cluster)
@@ -76,7 +76,7 @@ def test_the_manifests_parts_agree(tmp_path):
     head_pod, worker_pod = cluster["spec"]["headGroupSpec"]["template"]["spec"], workers["template"]["spec"]
 
     num_gpus = workers["replicas"] * int(worker_pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
-    assert config.written_workers * config.tensor_parallel == num_gpus
+    assert config.written_workers * config.num_ranks == num_gpus
     for pod in (head_pod, worker_pod):
         assert pod["terminationGracePeriodSeconds"] >= config.timeouts.drain_s + 30
         assert "{runAsUser}:{runAsGroup}".format(**pod["securityContext"]) == read_image("cuda").user
