@@ -1,10 +1,6 @@
 """The router: its cache hits and balance on Mooncake's trace, the time of one decision, and its ceiling in tokens/s."""
 
 import argparse
-import asyncio
-import json
-import multiprocessing
-import socket
 import statistics
 import time
 from dataclasses import replace
@@ -13,26 +9,20 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
-import uvloop
+from ceiling import NUM_WORKERS, ceiling
 
-from kvbaton.cluster.messages import decode_commands
 from kvbaton.cluster.router import dispatch
-from kvbaton.cluster.router.driver import RouterDriver
 from kvbaton.cluster.router.route import Route
 from kvbaton.cluster.router.router import Router
 from kvbaton.cluster.router.routing import pick_route
 from kvbaton.cluster.router.worker_state import Role
-from kvbaton.cluster.worker.worker import Worker
 from kvbaton.engine.config import Config
 from kvbaton.engine.scheduling.cost import StepCost
-from kvbaton.engine.step import RowResult, RunnerInfo
 from kvbaton.planner.simulator.machine import Machine
 from kvbaton.planner.simulator.simulator import simulate
 from kvbaton.planner.sizing.gpus import GPUS, estimate
 from kvbaton.planner.sizing.models import PRESETS
 from kvbaton.planner.workloads.traces import read_trace
-from kvbaton.transfer.fetch.link import Endpoint
-from kvbaton.transfer.io.framing import Frames, frame
 
 MODEL, GPU = "llama-3-8b", "h100"
 
@@ -126,104 +116,6 @@ def decision(options: argparse.Namespace) -> None:
         print(f"  {name}: mean {statistics.mean(times_ms):.2f} ms, p50 {cuts[49]:.2f}, p99 {cuts[98]:.2f}")
 
 
-# The ceiling. The head is real, and has this process to itself; workers and users are in another.
-
-SECRET, NUM_WORKERS, STEP_S = b"benchmark", 8, 0.05
-
-
-class FixedCost:
-    cost = StepCost(1000 * STEP_S, 1e-3, 1e-3, 1e-6, 1e-9)
-
-    def observe(self, plan, elapsed_ms):
-        pass
-
-
-async def work(worker_id: int, port: int) -> None:
-    """A real worker whose steps only sleep."""
-    worker = Worker(worker_id, RunnerInfo("none", b"", 20_000, 32, max_batch=256, chunk_tokens=8192), b"", FixedCost())
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(frame(SECRET) + frame(worker.hello(0, Endpoint(str(worker_id), "", None, b"", ("", 0)))))
-
-    async def listen():
-        frames = Frames()
-        while data := await reader.read(1 << 16):
-            for body in frames.feed(data):
-                for command in decode_commands(body):
-                    worker.handle(command)
-
-    listening, tokens = asyncio.create_task(listen()), count()
-    while not listening.done():
-        plan = worker.plan()
-        await asyncio.sleep(STEP_S)
-        if plan:
-            results = [RowResult(1000 + next(tokens) % 20_000) if row.sample else RowResult() for row in plan.rows]
-            worker.absorb(results, 1000 * STEP_S)
-        if report := worker.report():
-            writer.write(frame(report))
-
-
-async def ask(port: int, fields: dict, number: int) -> None:
-    await asyncio.sleep(1 + number / 100)
-    for turn in count():
-        body = json.dumps(fields | {"prompt": f"{number}, {turn}:" + " word" * 1000}).encode()
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        head = "POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\nConnection: close"
-        writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
-        assert (answer := await reader.read()).startswith(b"HTTP/1.1 200"), answer
-        writer.close()
-
-
-def drive(router_port: int, http_port: int, fields: dict, num_users: int) -> None:
-    async def both():
-        workers = (work(worker_id, router_port) for worker_id in range(NUM_WORKERS))
-        await asyncio.gather(*workers, *(ask(http_port, fields, number) for number in range(num_users)))
-
-    uvloop.run(both())
-
-
-async def head(options: argparse.Namespace, stream: bool) -> None:
-    import gc
-
-    import uvicorn
-
-    from kvbaton.engine.model.checkpoint import open_checkpoint
-    from kvbaton.server.app import create_app
-
-    checkpoint, tokenizer = open_checkpoint(options.model, None)
-    config = Config.parse({"model": options.model, "workers": NUM_WORKERS, "ratio": "colocated"})
-    driver = RouterDriver(config, checkpoint.spec.max_positions, epoch=0)
-    app = create_app(driver, checkpoint, tokenizer)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", access_log=False, timeout_graceful_shutdown=1))
-    listeners = [socket.create_server(("127.0.0.1", 0), backlog=4096) for _ in range(2)]
-    routing, serving = map(asyncio.create_task, (driver.run(listeners[0], SECRET), server.serve(listeners[1:])))
-    gc.freeze()
-    fields = {"model": options.model, "max_tokens": 200, "ignore_eos": True, "stream": stream}
-    arguments = (*(listener.getsockname()[1] for listener in listeners), fields, options.users)
-    others = multiprocessing.get_context("spawn").Process(target=drive, args=arguments, daemon=True)
-    others.start()
-    while others.is_alive() and (await driver.status())["totals"]["requests"] < options.users:
-        await asyncio.sleep(0.5)
-    samples = []
-    for wait_s in (0, 200 * STEP_S):  # as long as one answer takes
-        await asyncio.sleep(wait_s)
-        samples.append(((await driver.status())["totals"]["output_tokens"], time.process_time(), time.perf_counter()))
-    assert others.is_alive()
-    others.kill()
-    num_tokens, cpu_s, wall_s = (after - before for before, after in zip(*samples, strict=True))
-    print(
-        f"{options.users} users, {'streamed' if stream else 'not streamed'}: {num_tokens / wall_s:,.0f} tokens/s take "
-        f"{cpu_s / wall_s:.0%} of a core, so a whole one carries {num_tokens / cpu_s:,.0f}"
-    )
-    server.should_exit = True
-    await serving
-    routing.cancel()
-
-
-def ceiling(options: argparse.Namespace) -> None:
-    for stream in (True, False):
-        uvloop.run(head(options, stream))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = parser.add_subparsers(required=True)
@@ -241,6 +133,9 @@ def main() -> None:
     decide.add_argument("--requests", type=int, default=1000)
     top.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
     top.add_argument("--users", type=int, default=512)
+    top.add_argument("--workers", type=int, default=NUM_WORKERS, help="in the router's runs")
+    top.add_argument("--parts", nargs="+", choices=["front-end", "router"], default=["front-end", "router"])
+    top.add_argument("--baseline", type=Path, help="a checkout of bd208f5, to measure beside this one")
     top.set_defaults(run=ceiling)
     options = parser.parse_args()
     options.run(options)

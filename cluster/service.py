@@ -1,7 +1,7 @@
-"""The cluster as the HTTP server, jobs and monitoring see it.
+"""The cluster as a front end sees it: the router's `Service`, and the `Records` that all front ends share.
 
-Only immutable data crosses this interface, and every call that needs the router is awaited. So nothing above depends on
-the router being in the same process. Use a `Service` and its streams from one event loop.
+Only immutable data crosses these interfaces, and every call that needs the head is awaited. So nothing above depends on
+which process the head is. Use them and their streams from one event loop.
 """
 
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from ..engine.request import Request, Update
 class ClusterInfo:
     """What a front end must know for each request, as of one moment."""
 
-    config: Config  # the settings in force, with live changes
+    config: Config  # a front end has the one that it started with, so only `status` tells of live keys
     ready: bool  # whether requests can be served
     max_model_len: int | None  # the most tokens in prompt and output together; None until a worker has joined
     batch_capacity: int  # the sum of the workers' `max_batch`
@@ -36,6 +36,28 @@ class LatencyHistograms:
 
     first_token: Histogram
     gap: Histogram
+
+
+@dataclass(frozen=True)
+class LogLine:
+    time: float  # seconds since the epoch
+    level: str
+    message: str
+
+
+@dataclass(frozen=True)
+class LogExcerpt:
+    lines: list[LogLine]
+    missed: int  # lines that were dropped before they were asked for
+    cursor: str  # asks for what follows these lines
+
+
+@dataclass(frozen=True)
+class StoredResponse:
+    """Both parts are JSON, which only a front end reads."""
+
+    body: bytes
+    history: bytes = b""  # all the items that led to it
 
 
 class UpdateStream(Protocol):
@@ -73,3 +95,17 @@ class Service(Protocol):
 
         Raises ConfigError, changing nothing, for any other key, or for an adapter that cannot be served.
         """
+
+
+class Records(Protocol):
+    """What is remembered for all front ends alike, until the head restarts."""
+
+    async def read_log(self, cursor: str) -> LogExcerpt: ...
+
+    async def store_response(self, response_id: str, response: StoredResponse) -> None:
+        """The least recently used leave to make room."""
+
+    async def find_response(self, response_id: str, with_history: bool) -> StoredResponse | None: ...
+
+    async def delete_response(self, response_id: str) -> bool:
+        """Returns whether it was there."""

@@ -194,6 +194,7 @@ class Kv(Section):
 class Server(Section):
     host: Text = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_bool)] = 8000  # 0 takes any free port
+    processes: AutoCount = None  # front ends
     api_key: Text | None = Field(default=None, repr=False)
     admin_key: Text | None = Field(default=None, repr=False)
     allow_keyless: bool = False  # permits listening beyond loopback without `api_key`

@@ -4,6 +4,7 @@
 EQUIVALENTS = {
     "allowed_origins": "server.cors_origins",
     "api_key": "server.api_key",
+    "api_server_count": "server.processes",
     "block_size": "kv.block_size",
     "data_parallel_size": "workers",
     "gpu_memory_utilization": "kv.gpu_memory_utilization",

@@ -18,11 +18,13 @@ import msgspec
 import ray
 
 from .cluster.launch.embedded import start_ray
+from .cluster.launch.front_ends import FrontEnds
 from .cluster.launch.startup import start_cluster
 from .cluster.launch.watchdog import PING_S
 from .engine.config import Config
 from .engine.errors import KvbatonError
 from .process.console import log_to_console
+from .process.front_end import FrontEnd
 from .process.head import Head
 from .process.launch import DaemonSpec, StartResult
 
@@ -60,18 +62,22 @@ async def _serve(spec: DaemonSpec, launcher: socket.socket, reporter: _StartRepo
     loop.add_reader(launcher, task.cancel)  # the launcher sends nothing more, so this fires when it goes
     for stop_signal in _STOP_SIGNALS:
         loop.add_signal_handler(stop_signal, task.cancel)
-    supervisor = await start_cluster(Config.parse(spec.settings), Head, spec.environment, embedded=spec.address is None)
+    config = Config.parse(spec.settings)
+    front_ends = FrontEnds(FrontEnd, config, spec.environment)
+    supervisor = await start_cluster(config, Head, front_ends, spec.environment, embedded=spec.address is None)
 
     if spec.detached:
         loop.remove_reader(launcher)
     terminated = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
-    reporter.finish(StartResult(supervisor.http_port))
+    reporter.finish(StartResult(front_ends.port))
     async with asyncio.TaskGroup() as tasks:
-        supervising = tasks.create_task(supervisor.keep_alive())
+        keeping_alive = [*map(tasks.create_task, (supervisor.keep_alive(), front_ends.keep_alive(supervisor.head)))]
         await terminated.wait()
         await supervisor.drain()
-        supervising.cancel()
+        for keeping in keeping_alive:
+            keeping.cancel()
+    await front_ends.stop()
 
 
 def main() -> None:

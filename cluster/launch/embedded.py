@@ -15,7 +15,7 @@ from pathlib import Path
 from ...engine.errors import StartError
 
 _OBJECT_STORE_BYTES = 100 << 20  # only start-up data goes through it
-_PRESTARTED_PROCESSES = 3  # Ray starts one for each CPU that it is told of: enough for the head and two workers
+_PRESTARTED_PROCESSES = 4  # Ray starts one for each CPU that it is told of: a front end, the head and two workers
 
 
 def quiet_environment(folder: Path) -> dict[str, str]:

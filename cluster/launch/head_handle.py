@@ -1,17 +1,16 @@
-"""The supervisor's handle on the head, the actor that runs the router and the HTTP server.
+"""The supervisor's handle on the head, the actor that runs the router.
 
 The handle outlasts any one head. It remembers the ports, checkpoint, adapters and live settings, for the next.
 """
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...engine.config import Config
 from ...engine.errors import StartError
@@ -20,7 +19,7 @@ from ...engine.model.spec import Checkpoint
 from ...engine.step import WorkerId
 from ...transfer.io.connection import Address
 from ..router.driver import ClusterView
-from .remote import ping_of, start_actor
+from .remote import ping_of, start_actor_here
 from .watchdog import Watchdog
 
 log = logging.getLogger("kvbaton")
@@ -35,8 +34,8 @@ class HeadSpec:
     """What a head starts from. The first returns this with the ports and the rest filled in, for its successors."""
 
     config: Config
-    router: Address
-    http_port: int
+    router: Address  # for workers
+    front_ends: Address  # for front ends, on loopback
     directory: Path  # what relative paths in the config start from
     epoch: int = 0  # how many heads came before
     num_workers: int = 0  # that the last head wanted
@@ -55,13 +54,15 @@ class HeadHandle:
     def running(self) -> bool:
         return self._actor is not None
 
-    async def start(self) -> None:
-        """Start a head on this node. Raises RayError or StartError if it fails or freezes."""
-        await self._start(self.spec)
+    async def start(self, checkpoint: Awaitable[Checkpoint]) -> None:
+        """Start a head on this node, while its model is opened. Raises RayError or StartError if either fails."""
+        self._actor = start_actor_here(self._head_class)
+        await self._open(replace(self.spec, checkpoint=await checkpoint))
 
     async def restart(self) -> None:
         """Like `start`, for the successor of a head that has been killed."""
-        await self._start(replace(self.spec, epoch=self.spec.epoch + 1))
+        self._actor = start_actor_here(self._head_class)
+        await self._open(replace(self.spec, epoch=self.spec.epoch + 1))
 
     async def view(self, retired: frozenset[WorkerId]) -> ClusterView:
         """Tell the router which workers have been stopped, and wait for its next view.
@@ -92,9 +93,7 @@ class HeadHandle:
         ray.kill(self._actor)
         self._actor = None
 
-    async def _start(self, spec: HeadSpec) -> None:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._actor = start_actor(self._head_class, num_cpus=0, scheduling_strategy=here)
+    async def _open(self, spec: HeadSpec) -> None:
         watchdog = Watchdog({"the head": ping_of(self._actor)}, spec.config.timeouts)
         try:
             self.spec = await watchdog.guard(self._actor.open.remote(spec, self._environment))

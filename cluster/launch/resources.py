@@ -51,6 +51,10 @@ class ResourceRequest:
         return 0 < self.gpus < 1
 
     @property
+    def most_gpus(self) -> int:
+        return int(self.gpus * self.num_ranks * self.most_workers)
+
+    @property
     def needs_nccl(self) -> bool:
         return self.gpus == 1 and self.most_workers * self.num_ranks > 1
 

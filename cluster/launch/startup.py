@@ -1,4 +1,4 @@
-"""A cluster's first start: waits for nodes, starts the head and the workers, and returns their `Supervisor`.
+"""A cluster's first start: waits for nodes, starts the front ends, the head and the workers.
 
 Any failure here is a StartError, and nothing is tried again. Every wait ends: one for nodes after `timeouts.start_s`,
 and one for a process when that process stops answering.
@@ -17,12 +17,15 @@ from pathlib import Path
 import ray
 from ray.exceptions import RayError
 
+from ...engine import host
 from ...engine.config import Config, num_prefill_workers
 from ...engine.errors import StartError
 from ...engine.step import RunnerInfo, WorkerId
 from ...transfer.io.connection import Address
 from .actors import WorkerActors
+from .front_ends import FrontEnds, num_front_ends_for
 from .head_handle import HeadHandle, HeadSpec
+from .ports import LOOPBACK
 from .rank_actor import NodeInfo
 from .remote import cause_of
 from .resources import ResourceRequest
@@ -34,20 +37,25 @@ _NODES_POLL_S = 0.5
 _REMIND_S = 15.0
 
 
-async def start_cluster(config: Config, head_class: type, environment: Mapping[str, str], embedded: bool) -> Supervisor:
-    """Returns once every worker serves.
+async def start_cluster(
+    config: Config, head_class: type, front_ends: FrontEnds, environment: Mapping[str, str], embedded: bool
+) -> Supervisor:
+    """Returns once every front end and every worker serves.
 
     `environment` is set in every actor. It is an argument to them, as Ray would log a runtime environment.
     """
     request = await _wait_for_nodes(config, embedded)
     config = config.model_copy(update={"workers": config.workers or request.num_workers})
     router = Address(ray.util.get_node_ip_address(), port=0, secret=secrets.token_bytes(32))
-    head = HeadHandle(head_class, HeadSpec(config, router, config.server.port, Path.cwd()), environment)
+    for_front_ends = Address(LOOPBACK, port=0, secret=secrets.token_bytes(32))
+    head = HeadHandle(head_class, HeadSpec(config, router, for_front_ends, Path.cwd()), environment)
+    num_front_ends = config.server.processes or num_front_ends_for(request.most_gpus, host.num_cores())
     workers = [WorkerActors(WorkerId(index), request, config.timeouts) for index in range(request.num_workers)]
     try:
-        nodes = await _start_processes(head, workers, environment, embedded)
+        nodes = await _start_processes(front_ends, head, workers, environment, embedded)
         spec = WorkerSpec(request, environment, _best_common_vector_path(nodes), embedded)
-        infos = await asyncio.gather(*(spec.load(worker, head.spec, workers) for worker in workers))
+        loading = asyncio.gather(*(spec.load(worker, head.spec, workers) for worker in workers))
+        infos, _ = await asyncio.gather(loading, front_ends.serve(head.spec.front_ends, num_front_ends))
         key_root = infos[0].fingerprint
         if any(info.fingerprint != key_root for info in infos):
             raise StartError(f"the workers differ in their backends, or in the weights that are at {config.model}")
@@ -93,9 +101,13 @@ def _request_of_embedded_ray(config: Config) -> ResourceRequest:
 
 
 async def _start_processes(
-    head: HeadHandle, workers: Sequence[WorkerActors], environment: Mapping[str, str], embedded: bool
+    front_ends: FrontEnds,
+    head: HeadHandle,
+    workers: Sequence[WorkerActors],
+    environment: Mapping[str, str],
+    embedded: bool,
 ) -> list[NodeInfo]:
-    """Returns each worker's node. All wait for the head, which imports most, so on one machine it gets a core first."""
+    """Returns each worker's node. All wait for the model to be opened, so on one machine that gets a core first."""
     num_at_once = 1 + len(workers)
     if embedded:
         num_at_once = os.cpu_count() or num_at_once
@@ -103,7 +115,7 @@ async def _start_processes(
 
     async def start_head() -> None:
         async with cores:
-            await head.start()
+            await head.start(front_ends.open())
 
     async def place(worker: WorkerActors) -> NodeInfo:
         async with cores:

@@ -91,8 +91,8 @@ class Supervisor:
         self._worker_backoff = Backoff()
 
     @property
-    def http_port(self) -> int:
-        return self._head.spec.http_port
+    def head(self) -> HeadHandle:
+        return self._head
 
     async def wait_until_joined(self) -> None:
         """Wait until the first workers have joined, with any adapters. Raises RayError or StartError if they fail."""

@@ -4,7 +4,6 @@ With its pipelines, this is the only place that sends a worker commands about a 
 worker for one. Whatever ends an attempt, `end` is what frees its workers.
 """
 
-from collections.abc import ValuesView
 from itertools import count
 
 from msgspec.structs import replace
@@ -27,14 +26,14 @@ class Attempts:
         self._send = send
         self._ids = count(first_id)
         self._states: dict[SequenceId, RequestState] = {}
+        # Two small parts of those, so that no decision has to go through every stream.
+        self.not_decoding: dict[SequenceId, RequestState] = {}
+        self.replays: dict[SequenceId, RequestState] = {}
         self._pipelined: dict[SequenceId, Attempt] = {}  # by the sequence of each stage
 
     def get(self, sequence_id: SequenceId) -> RequestState | None:
         """The request that the sequence is an attempt at, unless that attempt has ended."""
         return self._states.get(sequence_id)
-
-    def states(self) -> ValuesView[RequestState]:
-        return self._states.values()
 
     # The beginning and the end.
 
@@ -52,6 +51,9 @@ class Attempts:
         )
         self._make_way(route)
         self._states[attempt.id] = state
+        self.not_decoding[attempt.id] = state
+        if state.num_attempts:
+            self.replays[attempt.id] = state
         state.attempt = attempt
         state.num_attempts += 1
         state.draining_worker = None
@@ -81,6 +83,7 @@ class Attempts:
         del decode_worker.decode_ms[attempt.id]
         self._send(decode_worker.id, Release(attempt.id))
         del self._states[attempt.id]
+        self.replays.pop(attempt.id, None)
         state.attempt = None
 
     def _charge(self, state: RequestState, attempt: Attempt, cost: StepCost) -> None:
@@ -98,6 +101,7 @@ class Attempts:
 
     def _release_prompt(self, attempt: Attempt) -> None:
         """Undo `_charge`, except for `decode_ms`, which lasts until the attempt ends."""
+        del self.not_decoding[attempt.id]
         route = attempt.route
         for worker, role in route.legs:
             worker.index.expected.remove(attempt.keys)  # by now the worker has reported what it stored

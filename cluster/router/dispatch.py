@@ -6,7 +6,7 @@ that its sibling computes; and one with an adapter, for a worker that holds it. 
 may also get helpers.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from .helpers import with_helpers
 from .recovery import is_suspect
@@ -20,14 +20,13 @@ _MAX_REPLAYS_PER_WORKER = 8  # being recomputed at once
 
 def route_queue(
     queue: Collection[RequestState],
-    running: Iterable[RequestState],
+    replays: Collection[RequestState],  # that are under way
     workers: Collection[WorkerState],
     costs: RouteCosts,
     local_prefill: bool,
     long_prefill: bool,
 ) -> Iterator[tuple[RequestState, Route]]:
     """The caller must begin each attempt before it takes the next, whose route depends on the load."""
-    replays = [state for state in running if state.num_attempts > 1]
     num_recomputing = len([state for state in replays if not state.is_decoding])
     isolated = {state.attempt.route.decode_worker for state in replays if state.attempt and is_suspect(state)}
     candidates = [worker for worker in workers if not worker.draining and worker not in isolated]

@@ -6,11 +6,13 @@ suspends before that, so a caller's cancellation never finds one half done.
 
 import asyncio
 import logging
+import math
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from ...engine.config import Config, gives_key
@@ -21,6 +23,7 @@ from ...engine.step import WorkerId
 from ...transfer.io.framing import frame
 from ..messages import Hello, Report
 from ..service import ClusterInfo, LatencyHistograms, UpdateStream
+from ..updates import UpdateQueue
 from .connection import WorkerConnection
 from .health import TICK_S
 from .latencies import Latencies
@@ -33,6 +36,9 @@ log = logging.getLogger("kvbaton")
 # A beam search has no stream between its steps, so a drain ends only once no token has come for this long.
 _DRAIN_QUIET_MS = 50
 _ADAPTERS_POLL_S = 0.02
+_REJOIN_MS = 1000  # for the other workers, once one has found a restarted router
+
+Reader = Callable[[Update], None]
 
 # Takes the config's `adapters`. It is slow, and raises StartError.
 OpenAdapters = Callable[[Mapping[str, str]], Mapping[str, Adapter]]
@@ -55,34 +61,20 @@ def _now_ms() -> float:
     return time.monotonic() * 1000
 
 
-class _UpdateStream:
-    """A request's updates on their way to its reader, and what is needed to time them."""
+class _Stream:
+    """Where a request's updates go, and what is needed to time them."""
 
-    def __init__(self, request: Request, close: Callable[[], None]) -> None:
-        self.close = close
+    __slots__ = ("background", "had_first_token", "last_update_ms", "read")
+
+    def __init__(self, request: Request, read: Reader, resumed: bool, now_ms: float) -> None:
+        self.read = read
         self.background = request.background
-        self.had_first_token = request.is_beam_step
-        self.last_update_ms = _now_ms()
-        self._updates: list[Update] = []
-        self._arrived = asyncio.Event()
-
-    def put(self, update: Update) -> None:
-        self._updates.append(update)
-        self._arrived.set()
-
-    async def __aiter__(self) -> AsyncIterator[list[Update]]:
-        while True:
-            await self._arrived.wait()
-            self._arrived.clear()
-            updates = self._updates
-            self._updates = []
-            yield updates
-            if updates[-1].finish:
-                return
+        self.had_first_token = request.is_beam_step or (resumed and bool(request.output))
+        self.last_update_ms = now_ms
 
 
 class RouterDriver:
-    """The cluster's `Service`, and the router's side of the supervisor and of the workers' connections."""
+    """The router's side of the front ends, the supervisor and the workers. In its own process, it is a `Service`."""
 
     def __init__(
         self,
@@ -103,17 +95,17 @@ class RouterDriver:
         self._changing_adapters = asyncio.Lock()
         self._balancer = self._router.balancer
         self._balancer.num_workers = max(self._balancer.num_workers, num_workers)
-        # A new cluster takes requests once all its workers have joined, are connected and hold the adapters.
-        # A restarted router does once any has joined.
-        self._num_awaited_workers = self._balancer.num_workers if epoch == 0 else 1
+        self._num_awaited_workers = self._balancer.num_workers
+        self._first_join_ms = math.inf
         self._is_new_cluster = epoch == 0
         self._starting = True
         self._stopping = False
         self._latencies = Latencies()
         self._last_interactive_ms = 0.0  # when an interactive request last got a token
-        self._streams: dict[RequestId, _UpdateStream] = {}
+        self._streams: dict[RequestId, _Stream] = {}
         self._connections: dict[WorkerId, asyncio.Transport] = {}
         self._view_changed = asyncio.Event()
+        self.on_change: Callable[[], None] = lambda: None  # called whenever `info` may have changed
 
     # The `Service`.
 
@@ -131,18 +123,12 @@ class RouterDriver:
         return bool(self._router.workers) and not self._starting and not self._stopping
 
     async def open(self, requests: Sequence[Request]) -> list[UpdateStream]:
-        # A beam search that is under way may finish during a drain.
-        if self._stopping and not all(request.is_beam_step for request in requests):
-            raise UnavailableError("the cluster is stopping")
-        if self._starting:
-            raise UnavailableError("the cluster is starting")
-        streams: list[UpdateStream] = []
-        for request, state in zip(requests, self._router.submit(requests, _now_ms()), strict=True):
-            stream = _UpdateStream(request, partial(self._close, state.id))
-            self._streams[state.id] = stream
-            streams.append(stream)
-        self._flush()
-        return streams
+        def close(index: int) -> None:
+            self.cancel([request_ids[index]])
+
+        queues = [UpdateQueue(partial(close, index)) for index in range(len(requests))]
+        request_ids = self.submit(requests, [queue.put for queue in queues])
+        return list(queues)
 
     async def status(self) -> dict[str, Any]:
         return describe(self._router, self._latencies, _now_ms())
@@ -190,14 +176,35 @@ class RouterDriver:
     def _reconfigure(self, config: Config) -> None:
         self._router.reconfigure(config)
         log.info("now workers %s, ratio %s, %s", config.workers, config.ratio or "1:1", config.slo)
-        self._view_changed.set()
+        self._note_change()
         self._flush()
 
-    def _close(self, request_id: RequestId) -> None:
-        if request_id in self._streams:
-            del self._streams[request_id]
-            self._router.cancel(request_id)
-            self._flush()
+    # For the front ends' connections.
+
+    @property
+    def is_restarting(self) -> bool:
+        return self._starting and not self._is_new_cluster
+
+    def submit(self, requests: Sequence[Request], readers: Sequence[Reader], resumed: bool = False) -> list[RequestId]:
+        """Like `open`, with each request's updates going to its reader. `resumed` ones were let in by a predecessor."""
+        # What is under way may finish during a drain, and a beam search is under way between its steps.
+        if self._stopping and not (resumed or all(request.is_beam_step for request in requests)):
+            raise UnavailableError("the cluster is stopping")
+        if self._starting:
+            raise UnavailableError("the cluster is starting")
+        now_ms = _now_ms()
+        request_ids = [state.id for state in self._router.submit(requests, now_ms, resumed)]
+        for request_id, request, read in zip(request_ids, requests, readers, strict=True):
+            self._streams[request_id] = _Stream(request, read, resumed, now_ms)
+        self._flush()
+        return request_ids
+
+    def cancel(self, request_ids: Sequence[RequestId]) -> None:
+        """Those that have ended are passed over."""
+        for request_id in request_ids:
+            if self._streams.pop(request_id, None) is not None:
+                self._router.cancel(request_id)
+        self._flush()
 
     # For the head and the supervisor.
 
@@ -235,6 +242,7 @@ class RouterDriver:
     async def drain(self) -> None:
         """Refuse new requests, and give interactive ones until `timeouts.drain_s` to finish. Jobs resume later."""
         self._stopping = True
+        self._note_change()
         deadline_s = time.monotonic() + self._router.config.timeouts.drain_s
         while time.monotonic() < deadline_s:
             await asyncio.sleep(_DRAIN_QUIET_MS / 1000)
@@ -252,8 +260,9 @@ class RouterDriver:
         if joined:
             log.info("worker %d joined: %s, %d KV blocks", hello.worker_id, hello.info.backend, hello.info.num_blocks)
             self._connections[hello.worker_id] = transport
+            self._first_join_ms = min(self._first_join_ms, _now_ms())
             self._end_start_if_ready()
-        self._view_changed.set()
+        self._note_change()
         self._flush()
         return joined
 
@@ -268,11 +277,20 @@ class RouterDriver:
         self._flush()
 
     def _end_start_if_ready(self) -> None:
+        """The start ends once all the workers have joined, are connected and hold the adapters.
+
+        A restarted router waits for that only briefly: just so that the first worker back does not get every stream.
+        """
         have_joined = len(self._router.workers) >= min(self._num_awaited_workers, self._balancer.num_workers)
         are_prepared = self._adapters.are_held(self._adapters.served) and not self._router.is_connecting
-        if have_joined and (are_prepared or not self._is_new_cluster):
+        has_waited_enough = not self._is_new_cluster and _now_ms() > self._first_join_ms + _REJOIN_MS
+        if (have_joined and are_prepared) or has_waited_enough:
             self._starting = False
-            self._view_changed.set()
+            self._note_change()
+
+    def _note_change(self) -> None:
+        self._view_changed.set()
+        self.on_change()
 
     # Carrying out the router's decisions.
 
@@ -294,21 +312,26 @@ class RouterDriver:
                 transport.write(frame(commands))
 
     def _deliver_updates(self, now_ms: float) -> None:
+        gap_starts_ms = []
         for request_id, update in self._router.take_updates():
             stream = self._streams[request_id]
-            stream.put(update)
+            stream.read(update)
             if update.finish:
                 del self._streams[request_id]
             if stream.background:
                 continue
-            latency = self._latencies.gap if stream.had_first_token else self._latencies.first_token
-            latency.observe(now_ms - stream.last_update_ms, now_ms)
-            stream.had_first_token = True
-            stream.last_update_ms = now_ms
-            self._last_interactive_ms = now_ms
+            if stream.had_first_token:
+                gap_starts_ms.append(stream.last_update_ms)
+            else:
+                stream.had_first_token = True
+                self._latencies.first_token.observe(now_ms - stream.last_update_ms, now_ms)
+            stream.last_update_ms = self._last_interactive_ms = now_ms
+        # Most of a step's streams had their last token together, in the step before.
+        for start_ms, same in groupby(gap_starts_ms):
+            self._latencies.gap.observe(now_ms - start_ms, now_ms, times=len(list(same)))
 
     def _disconnect_removed_workers(self) -> None:
         if len(self._connections) > len(self._router.workers):
             for worker_id in self._connections.keys() - self._router.workers.keys():
                 self._connections.pop(worker_id).abort()
-            self._view_changed.set()
+            self._note_change()

@@ -20,10 +20,10 @@ class Latency:
         self._sum_ms = 0.0
         self._recent: deque[tuple[float, float]] = deque(maxlen=_WINDOW_SAMPLES)  # (when, how long), for each token
 
-    def observe(self, elapsed_ms: float, now_ms: float) -> None:
-        self._counts[bisect_left(_BOUNDS_MS, elapsed_ms)] += 1
-        self._sum_ms += elapsed_ms
-        self._recent.append((now_ms, elapsed_ms))
+    def observe(self, elapsed_ms: float, now_ms: float, times: int = 1) -> None:
+        self._counts[bisect_left(_BOUNDS_MS, elapsed_ms)] += times
+        self._sum_ms += elapsed_ms * times
+        self._recent.extend([(now_ms, elapsed_ms)] * times)
 
     def percentiles(self, now_ms: float) -> dict[str, float | None]:
         """Each percentile over the last minute, or None if that had no samples."""

@@ -17,12 +17,12 @@ def check_length(request: Request, max_model_len: int, limited_by_pool: bool) ->
         raise ContextLengthError(f"{asked} exceed the limit of {max_model_len} tokens{cause}")
 
 
-def check_queue(requests: Sequence[Request], open_requests: Iterable[RequestState], limits: Limits) -> None:
+def check_queue(requests: Sequence[Request], not_decoding: Iterable[RequestState], limits: Limits) -> None:
     """A request counts as queued until it decodes."""
     new = [len(request.prompt) for request in requests if _is_limited(request)]
     if not new:
         return
-    queued = [len(state.tokens) for state in open_requests if not state.is_decoding and _is_limited(state.request)]
+    queued = [len(state.tokens) for state in not_decoding if _is_limited(state.request)]
     _check_limit("queue_requests", limits.queue_requests, len(new), len(queued), RequestError)
     _check_limit("queue_tokens", limits.queue_tokens, sum(new), sum(queued), ContextLengthError)
 

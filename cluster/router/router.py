@@ -8,7 +8,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from operator import attrgetter
 from typing import assert_never
 
@@ -117,21 +117,22 @@ class Router:
         """Whether workers that have joined are still opening their channels."""
         return self._transfers.is_connecting
 
-    def submit(self, requests: Sequence[Request], now_ms: float) -> list[RequestState]:
-        """Queue all of the requests, or raise and queue none."""
+    def submit(self, requests: Sequence[Request], now_ms: float, resumed: bool = False) -> list[RequestState]:
+        """Queue all of the requests, or raise and queue none. `resumed` ones have passed a predecessor's limits."""
         max_model_len = self.max_model_len
         for request in requests:
             check_length(request, max_model_len, limited_by_pool=max_model_len < self._max_positions)
             if request.adapter is not None:
                 self.adapters.admit(request.adapter)
-        check_queue(requests, self._requests.values(), self.config.limits)
+        if not resumed:
+            check_queue(requests, chain(self._queue, self._attempts.not_decoding.values()), self.config.limits)
 
         states = []
         forks: defaultdict[tuple[tuple[int, ...], str, str | None], list[RequestState]] = defaultdict(list)
         for request in requests:
             request_id = RequestId(next(self._request_ids))
-            chain = key_chain(self._key_root, request, self._info.block_size)
-            state = RequestState(request_id, request, self._priority_of(request, now_ms), chain, now_ms)
+            keys = key_chain(self._key_root, request, self._info.block_size)
+            state = RequestState(request_id, request, self._priority_of(request, now_ms), keys, now_ms)
             if request.forks:
                 state.siblings = forks[request.prompt, request.cache_salt, request.adapter]
                 state.siblings.append(state)
@@ -158,7 +159,7 @@ class Router:
         long_prefill = self.config.long_prefill == "auto"
         workers = self.workers.values()
         for state, route in route_queue(
-            list(self._queue), self._attempts.states(), workers, self._costs, local_prefill, long_prefill
+            list(self._queue), self._attempts.replays.values(), workers, self._costs, local_prefill, long_prefill
         ):
             self._queue.remove(state)
             attempt = self._attempts.begin(state, route, self._costs.step)
@@ -224,6 +225,8 @@ class Router:
         worker.stats = report.stats
         worker.index.update(report)
         for event in report.events:
+            if type(event) is messages.Produced and self._pass_on(event):
+                continue
             match event:
                 case messages.Produced() | messages.Admitted() | messages.Computed() | messages.Received():
                     self._advance(event, now_ms)
@@ -246,6 +249,17 @@ class Router:
                     self._adapters_held(worker, event)
                 case _:
                     assert_never(event)
+
+    def _pass_on(self, event: messages.Produced) -> bool:
+        """Deliver a token from the middle of a stream, as nearly all are. Returns False if there is more to do."""
+        state = self._attempts.get(event.sequence_id)
+        update = event.update
+        if state is None or not state.is_steady or update.token_id is None or update.finish:
+            return False
+        state.tokens.append(update.token_id)
+        self.totals.output_tokens += 1
+        self._updates.append((state.id, update))
+        return True
 
     def _advance(self, event: messages.SequenceEvent, now_ms: float) -> None:
         state = self._attempts.get(event.sequence_id)

@@ -1,5 +1,5 @@
-"""Batch jobs: stored on disk, run in the background of the head's event loop, and reached over HTTP."""
+"""Batch jobs: stored on disk, run in the background of one front end's event loop, and reached over HTTP."""
 
-from .app import add_jobs
+from .app import add_jobs, forward_jobs
 
-__all__ = ["add_jobs"]
+__all__ = ["add_jobs", "forward_jobs"]

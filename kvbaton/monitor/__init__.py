@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import logging
 import re
 from importlib.resources import files
 
@@ -10,17 +9,15 @@ from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from ..cluster.service import Service
+from ..cluster.service import Records, Service
 from ..server.responses import JsonResponse
-from .logs import LogRing
 from .metrics import ClusterCollector
 
 
 def add_monitoring(app: FastAPI) -> None:
     """Add the routes to an app from `create_app`."""
     service: Service = app.state.service
-    ring = LogRing()
-    logging.getLogger("kvbaton").addHandler(ring)
+    records: Records = app.state.records
     html = files(__name__).joinpath("page.html").read_text(encoding="utf-8")
     headers = {"Content-Security-Policy": _security_policy(html), "X-Content-Type-Options": "nosniff"}
 
@@ -35,7 +32,7 @@ def add_monitoring(app: FastAPI) -> None:
 
     @app.get("/logs")
     async def logs(after: str = "") -> Response:
-        return JsonResponse(ring.read(after))
+        return JsonResponse(await records.read_log(after))
 
 
 def _security_policy(html: str) -> str:

@@ -1,1 +1,1 @@
-"""A cluster's processes: launching the daemon, detaching it, and the head that serves HTTP."""
+"""A cluster's processes: launching the daemon, detaching it, and the actors of the head and the front ends."""

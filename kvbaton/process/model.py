@@ -1,4 +1,4 @@
-"""Opens the model that a head serves: its checkpoint and tokenizer, with the config's draft model and chat template."""
+"""Opens a front end's model: its checkpoint and tokenizer, with the config's draft model and chat template."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from ..textfile import BAD_BYTE, decode
 
 
 def open_model(config: Config, earlier: Checkpoint | None) -> tuple[Checkpoint, PreTrainedTokenizerFast]:
-    """`earlier` is what the first head opened. A successor keeps to its revision, draft model and chat template."""
+    """`earlier` is what the first front end opened. The others keep to its revision, draft model and chat template."""
     checkpoint, tokenizer = open_checkpoint(config.model, earlier.revision if earlier else config.revision)
     if earlier is None:
         draft = _open_draft(config, tokenizer)

@@ -66,7 +66,7 @@ class Api:
     @asynccontextmanager
     async def open(self, parsed: Parsed, *, background: bool = False) -> AsyncIterator[GenerationStream]:
         """Start all of the generation's requests or none, and cancel what is left of them on the way out."""
-        generation, renderer = parsed
+        generation = parsed.generation
         vocabulary = self._preprocessor.vocabulary
         choices = [Choice(generation, index, vocabulary) for index in range(len(generation.requests))]
         if resumed_ids := generation.requests[0].output:  # only a generation with one choice can be resumed
@@ -74,7 +74,7 @@ class Api:
 
         streams = await self._start(generation, background)
         # Nothing may be awaited before the `try`, or a cancellation would leave the streams with no owner.
-        stream = GenerationStream(generation, renderer, choices, streams)
+        stream = GenerationStream(generation, parsed.renderer, choices, streams)
         try:
             yield stream
         finally:

@@ -1,10 +1,11 @@
 """The HTTP routes. Every error, whichever layer finds it, leaves in the shape of its path's dialect.
 
-Routes that are added later find the `Service` and the `Api` in `app.state`, and are behind `AccessMiddleware` without
-asking. FastAPI would publish a handler's docstring in the OpenAPI document, so handlers have comments instead.
+Routes that are added later find the `Service`, the `Records` and the `Api` in `app.state`, and are behind
+`AccessMiddleware` without asking. FastAPI would publish a handler's docstring in the OpenAPI document, so handlers have
+comments instead.
 """
 
-import time
+import asyncio
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
@@ -15,7 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from ..cluster.service import Service
+from ..cluster.service import Records, Service
 from ..engine.errors import KvbatonError, NotFoundError, RequestError, TooLargeError, UnavailableError
 from ..engine.model.spec import Checkpoint
 from .access import AccessMiddleware, require_admin
@@ -25,7 +26,7 @@ from .dialects.messages import COUNT_TOKENS
 from .dialects.openai_json import model_json, model_list_json
 from .dialects.responses import RESPONSES, responses_dialect
 from .dialects.responses_json import deleted_json
-from .dialects.responses_store import ResponseStore
+from .dialects.responses_store import ResponseStore, StoreReader
 from .dialects.table import DIALECTS, error_json_at
 from .dialects.tokens import token_queries
 from .json_body import Closed, Json, describe_body, parse_object, validate
@@ -38,25 +39,26 @@ class RatioBody(Closed):
     ratio: str
 
 
-def create_app(service: Service, checkpoint: Checkpoint, tokenizer: Any) -> FastAPI:
+def create_app(service: Service, records: Records, checkpoint: Checkpoint, tokenizer: Any, created: int) -> FastAPI:
+    """`created` is the time that the list of models gives, in seconds since the epoch."""
     # FastAPI's documentation pages load their scripts from other sites, so they are off.
     app = FastAPI(title="kvbaton", version=version("kvbaton"), docs_url=None, redoc_url=None)
     api = Api(service, checkpoint, tokenizer)
     app.state.service = service
+    app.state.records = records
     app.state.api = api
     app.add_middleware(AccessMiddleware, service=service)
     _add_cors(app, service.info.config.server.cors_origins)
     for error_type in (KvbatonError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(error_type, _refuse)
 
-    store = ResponseStore()
-    # Over HTTP, responses are stored. The table's own entry, which jobs use, keeps none.
-    for dialect in (DIALECTS | {RESPONSES.path: responses_dialect(store)}).values():
-        _add_dialect_route(app, api, dialect)
+    for dialect in DIALECTS.values():
+        if dialect is not RESPONSES:
+            _add_dialect_route(app, api, dialect)
     for query in COUNT_TOKENS, *token_queries(tokenizer.backend_tokenizer, checkpoint.spec.vocab_size):
         _add_query_route(app, api, query)
-    _add_store_routes(app, store)
-    _add_model_routes(app, service)
+    _add_responses_routes(app, api, ResponseStore(records))
+    _add_model_routes(app, service, created)
     _add_cluster_routes(app, service)
     return app
 
@@ -96,24 +98,30 @@ def _add_query_route(app: FastAPI, api: Api, query: Query) -> None:
         return await api.off_loop(len(raw), lambda: JsonResponse(content))
 
 
-def _add_store_routes(app: FastAPI, store: ResponseStore) -> None:
+def _add_responses_routes(app: FastAPI, api: Api, store: ResponseStore) -> None:
+    """Over HTTP, responses are stored. The table's own dialect, which jobs use, keeps none."""
     path = RESPONSES.path + "/{response_id}"
+
+    @app.post(RESPONSES.path, name=RESPONSES.name, openapi_extra=describe_body(RESPONSES.body_type))
+    async def generate(request: Request) -> Response:
+        dialect = responses_dialect(StoreReader(store, asyncio.get_running_loop()))
+        return GenerationResponse(api, dialect, await request.body())
 
     @app.get(path)
     async def stored_response(response_id: str, stream: bool = False) -> Response:
         if stream:
             raise RequestError("kvbaton does not support `stream` for a stored response")
-        return Response(store.get(response_id).body, media_type=JsonResponse.media_type)
+        stored = await store.get(response_id)
+        return Response(stored.body, media_type=JsonResponse.media_type)
 
     @app.delete(path)
     async def delete_response(response_id: str) -> Response:
-        store.delete(response_id)
+        await store.delete(response_id)
         return JsonResponse(deleted_json(response_id))
 
 
-def _add_model_routes(app: FastAPI, service: Service) -> None:
+def _add_model_routes(app: FastAPI, service: Service, created: int) -> None:
     served_names = service.info.config.served_names
-    created = int(time.time())
 
     def describe_models() -> dict[str, Json]:
         info = service.info

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..engine.errors import KvbatonError
 from .api import Api
-from .dialects.dialect import Dialect, Renderer
+from .dialects.dialect import Dialect, Parsed
 from .dialects.table import error_json_at
 from .stream import GenerationStream
 
@@ -60,13 +60,17 @@ class GenerationResponse(Response):
         parsed = await self._api.read(self._raw, self._dialect.parse)
         async with self._api.open(parsed) as stream:
             if parsed.renderer.streamed:
-                await _send_events(stream, parsed.renderer, send)
+                await _send_events(stream, parsed, send)
             else:
                 response = JsonResponse(await stream.whole(), headers={"X-Request-Id": parsed.renderer.id})
+                if parsed.keep is not None:
+                    await parsed.keep()
                 await response(scope, receive, send)
 
 
-async def _send_events(stream: GenerationStream, renderer: Renderer, send: Send) -> None:
+async def _send_events(stream: GenerationStream, parsed: Parsed, send: Send) -> None:
+    renderer = parsed.renderer
+
     async def write(data: bytes, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": more})
 
@@ -86,6 +90,8 @@ async def _send_events(stream: GenerationStream, renderer: Renderer, send: Send)
     try:
         await stream.write_events(write)
         ending = renderer.closing_events(stream)
+        if parsed.keep is not None:
+            await parsed.keep()
     except KvbatonError as error:
         ending = renderer.error_events(error)
     finally:

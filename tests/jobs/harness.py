@@ -12,6 +12,7 @@ import uvicorn
 from openai.types import Batch
 
 from kvbaton import Client
+from kvbaton.cluster.head.records import MemoryRecords
 from kvbaton.jobs import add_jobs
 from kvbaton.server.app import create_app
 from tests.server.harness import ScriptedService, ScriptedStream, until
@@ -47,7 +48,7 @@ class Head:
         self.tokenizer, self.service = tokenizer, HeldService(checkpoint)
         self.service.reset(**settings)
         self.service.allowance = allowance
-        app = create_app(self.service, checkpoint, tokenizer)
+        app = create_app(self.service, MemoryRecords(), checkpoint, tokenizer, created=0)
         add_jobs(app, checkpoint)
         listener = socket.create_server(("127.0.0.1", port))
         self.port = listener.getsockname()[1]

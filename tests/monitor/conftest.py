@@ -4,6 +4,7 @@ import logging
 
 import pytest
 
+from kvbaton.cluster.head.logs import LineHandler
 from kvbaton.cluster.messages import Hello, WorkerStats
 from kvbaton.cluster.router.latencies import Latencies
 from kvbaton.cluster.router.load import RoleLoad
@@ -60,6 +61,7 @@ def server(tmp_path_factory):
         patch.setattr("tests.server.harness.ScriptedService", WatchedService)
         served = Served(*open_checkpoint(str(tiny_checkpoint(tmp_path_factory.mktemp("model")))), name="org/tiny")
     add_monitoring(served.app)
+    log.addHandler(LineHandler(served.records.log.add))
     yield served
     served.crash()
     log.setLevel(level)

@@ -3,7 +3,7 @@ import logging
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvbaton.monitor.logs import MAX_CHARACTERS, MAX_LINES, LogRing
+from kvbaton.cluster.head.logs import MAX_CHARACTERS, MAX_LINES, LineHandler, LogRing
 
 
 def scrape(served):
@@ -65,8 +65,8 @@ def test_the_ring_is_bounded_and_counts_what_a_reader_missed():
     ring = LogRing()
     cursor = ring.read("").cursor
     for number in range(MAX_LINES + 2):
-        ring.handle(logging.makeLogRecord({"msg": str(number), "levelname": "INFO"}))
-    ring.handle(logging.makeLogRecord({"msg": "x" * 100_000, "levelname": "INFO"}))
+        LineHandler(ring.add).handle(logging.makeLogRecord({"msg": str(number), "levelname": "INFO"}))
+    LineHandler(ring.add).handle(logging.makeLogRecord({"msg": "x" * 100_000, "levelname": "INFO"}))
     excerpt = ring.read(cursor)
     assert (excerpt.missed, len(excerpt.lines), excerpt.lines[0].message) == (3, MAX_LINES, "3")
     assert len(excerpt.lines[-1].message) == MAX_CHARACTERS
@@ -75,6 +75,6 @@ def test_the_ring_is_bounded_and_counts_what_a_reader_missed():
 def test_a_cursor_from_before_a_restart_reads_from_the_start():
     old, new = LogRing(), LogRing()
     for ring in (old, old, new):
-        ring.handle(logging.makeLogRecord({"msg": "line", "levelname": "INFO"}))
+        LineHandler(ring.add).handle(logging.makeLogRecord({"msg": "line", "levelname": "INFO"}))
     for cursor in (old.read("").cursor, "nonsense", new.read("").cursor + "²"):
         assert len(new.read(cursor).lines) == 1

@@ -13,6 +13,7 @@ import openai
 import uvicorn
 from msgspec.structs import replace
 
+from kvbaton.cluster.head.records import MemoryRecords
 from kvbaton.cluster.service import ClusterInfo
 from kvbaton.engine.config import Config
 from kvbaton.engine.errors import ConfigError
@@ -142,7 +143,8 @@ class Served:
     def __init__(self, checkpoint, tokenizer, **changes):
         self.checkpoint, self.tokenizer = dataclasses.replace(checkpoint, **changes), tokenizer
         self.service = ScriptedService(self.checkpoint)
-        self.app = create_app(self.service, self.checkpoint, tokenizer)
+        self.records = MemoryRecords()
+        self.app = create_app(self.service, self.records, self.checkpoint, tokenizer, created=0)
         self.model, self.port = self.checkpoint.name, 0
         self.start()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -167,7 +169,7 @@ class Served:
         until(lambda: self._server.started)
 
     def crash(self):
-        """Stop listening and cut every connection, as the router's death does."""
+        """Stop listening and cut every connection, as a front end's death does."""
 
         def cut():
             self._server.servers[0].close()

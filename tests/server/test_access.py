@@ -78,7 +78,7 @@ def serve_with(tmp_path_factory):
     def restart(**server):
         served.crash()
         served.service.reset(server=server)
-        served.app = create_app(served.service, served.checkpoint, served.tokenizer)
+        served.app = create_app(served.service, served.records, served.checkpoint, served.tokenizer, created=0)
         served.start()
         return served
 

@@ -1,6 +1,6 @@
 """What a dialect must provide: a parser of its bodies, a renderer of its responses, and the shape of its errors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -64,6 +64,8 @@ class Parsed(NamedTuple):
 
     generation: Generation
     renderer: Renderer
+    # Stores the rendered response. The client gets the end of it only afterwards, so its next request finds it.
+    keep: Callable[[], Awaitable[None]] | None = None
 
 
 @dataclass(frozen=True)

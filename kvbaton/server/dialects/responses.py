@@ -11,21 +11,21 @@ from .openai_json import v1_error_json
 from .responses_body import AllowedTools, NamedFunction, ResponsesBody
 from .responses_items import Item, ItemReference, MessageItem, turns_of
 from .responses_json import ResponsesRenderer
-from .responses_store import History, ResponseStore
+from .responses_store import StoreReader, history_of
 from .turn_body import validate_turn_body
 
 
-def responses_dialect(store: ResponseStore | None) -> Dialect:
+def responses_dialect(stored: StoreReader | None) -> Dialect:
     """With no store, nothing is kept and nothing can be referred to."""
-    return Dialect("/v1/responses", "responses", ResponsesBody, partial(_parse, store), v1_error_json)
+    return Dialect("/v1/responses", "responses", ResponsesBody, partial(_parse, stored), v1_error_json)
 
 
-def _parse(store: ResponseStore | None, raw: bytes, preprocessor: Preprocessor, max_model_len: int) -> Parsed:
+def _parse(stored: StoreReader | None, raw: bytes, preprocessor: Preprocessor, max_model_len: int) -> Parsed:
     max_depth = preprocessor.limits.json_depth
     fields = parse_object(raw, max_depth)
     _add_item_types(fields)
     body = validate_turn_body(fields, ResponsesBody, preprocessor)
-    items = _earlier_items(body, store) + _input_items(body, store)
+    items = _earlier_items(body, stored) + _input_items(body, stored)
     if not items:
         raise RequestError("`input` is missing or empty")
 
@@ -33,10 +33,11 @@ def _parse(store: ResponseStore | None, raw: bytes, preprocessor: Preprocessor, 
     options = body.options(body.max_output_tokens, stop, body.text.json_schema)
     generation = preprocessor.from_conversation(_conversation(body, items, max_depth), options, max_model_len)
 
-    keep = None
-    if store is not None and body.store:
-        keep = partial(store.put, history=History.of(items))
-    return Parsed(generation, ResponsesRenderer(body, generation.model, preprocessor, keep))
+    renderer = ResponsesRenderer(body, generation.model, preprocessor)
+    if stored is None or not body.store:
+        return Parsed(generation, renderer)
+    history = history_of(items)
+    return Parsed(generation, renderer, keep=lambda: stored.store.put(renderer.finished, history))
 
 
 def _add_item_types(fields: Json) -> None:
@@ -48,29 +49,28 @@ def _add_item_types(fields: Json) -> None:
             item["type"] = "item_reference" if item.keys() - {"type"} == {"id"} else "message"
 
 
-def _earlier_items(body: ResponsesBody, store: ResponseStore | None) -> list[Item]:
+def _earlier_items(body: ResponsesBody, stored: StoreReader | None) -> list[Item]:
     if not body.previous_response_id:
         return []
-    previous = _required(store, "previous_response_id").get(body.previous_response_id)
-    return [*previous.history.items, *previous.output.values()]
+    return _required(stored, "previous_response_id").conversation(body.previous_response_id)
 
 
-def _input_items(body: ResponsesBody, store: ResponseStore | None) -> list[Item]:
+def _input_items(body: ResponsesBody, stored: StoreReader | None) -> list[Item]:
     if isinstance(body.input, str):
         return [MessageItem("user", body.input)]
     referred_ids = [item.id for item in body.input if isinstance(item, ItemReference)]
     if len(set(referred_ids)) < len(referred_ids):  # or a small body could stand for any amount of text
         raise RequestError("`input` has two of the same `item_reference`")
     return [
-        _required(store, "item_reference").get_item(item.id) if isinstance(item, ItemReference) else item
+        _required(stored, "item_reference").item(item.id) if isinstance(item, ItemReference) else item
         for item in body.input
     ]
 
 
-def _required(store: ResponseStore | None, field: str) -> ResponseStore:
-    if store is None:
+def _required(stored: StoreReader | None, field: str) -> StoreReader:
+    if stored is None:
         raise RequestError(f"a job outlives stored responses, so it cannot use `{field}`: send the whole `input`")
-    return store
+    return stored
 
 
 def _conversation(body: ResponsesBody, items: list[Item], max_depth: int) -> Conversation:
@@ -95,4 +95,4 @@ def _tool_choice(body: ResponsesBody) -> ToolChoice:
     return ToolChoice(required=choice == "required", parallel=body.parallel_tool_calls)
 
 
-RESPONSES = responses_dialect(store=None)
+RESPONSES = responses_dialect(stored=None)

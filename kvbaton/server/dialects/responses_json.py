@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -42,15 +42,11 @@ _ECHOED_FIELDS = (
 
 
 class ResponsesRenderer(PartsRenderer):
-    """`keep` is given the finished response before the client is, so the client's next request finds it stored."""
-
-    def __init__(
-        self, body: ResponsesBody, model: str, preprocessor: Preprocessor, keep: Callable[[Json], None] | None
-    ) -> None:
+    def __init__(self, body: ResponsesBody, model: str, preprocessor: Preprocessor) -> None:
         super().__init__()
         self.id = f"resp_{secrets.token_hex(12)}"
         self.streamed = body.stream
-        self._keep = keep
+        self.finished: Json = {}  # the whole response, once it has been rendered either way
         self._reasoning_end_id = preprocessor.reasoning_end_id
         self._sequence_numbers = itertools.count()
         self._envelope: Json = {
@@ -75,8 +71,7 @@ class ResponsesRenderer(PartsRenderer):
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             response |= {"status": "completed", "completed_at": int(time.time())}
-        if self._keep is not None:
-            self._keep(response)
+        self.finished = response
         return response
 
     def began(self, progress: Progress | None = None) -> list[Json]:

@@ -1,81 +1,66 @@
-"""The responses that a later request may go on from. They are in memory, and the least recently used leave first."""
+"""The responses that a later request may go on from. The head keeps them as JSON, so any front end finds them."""
 
+import asyncio
 import secrets
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
 
+from ...cluster.service import Records, StoredResponse
 from ...engine.errors import NotFoundError
 from ..json_body import Json
 from .responses_items import Item
 
-MAX_RESPONSES = 10_000
-MAX_BYTES = 128 << 20
 
+class _Body(msgspec.Struct):
+    """As much of a response as a later one needs."""
 
-class History(NamedTuple):
-    """All the items that led to a response, so that it does not depend on earlier responses staying in the store."""
-
-    items: Sequence[Item]
-    num_bytes: int  # as JSON
-
-    @classmethod
-    def of(cls, items: Sequence[Item]) -> "History":
-        return cls(items, len(msgspec.json.encode(items)))
-
-
-class StoredResponse(NamedTuple):
-    body: bytes
-    history: History
-    output: dict[str, Item]  # by id
-
-    @property
-    def num_bytes(self) -> int:
-        return self.history.num_bytes + 2 * len(self.body)  # the output is held twice
+    output: list[Json]
 
 
 class ResponseStore:
-    """Threads may share a store: bodies are parsed in them."""
+    def __init__(self, records: Records) -> None:
+        self._records = records
 
-    def __init__(self) -> None:
-        self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
-        self._num_bytes = 0
-        self._lock = threading.RLock()
+    async def put(self, response: Json, history: bytes) -> None:
+        await self._records.store_response(response["id"], StoredResponse(msgspec.json.encode(response), history))
 
-    def put(self, response: Json, history: History) -> None:
-        output = {item["id"]: msgspec.convert(item, Item) for item in response["output"]}
-        stored = StoredResponse(msgspec.json.encode(response), history, output)
-        if stored.num_bytes > MAX_BYTES:  # it would push out all the others, and then itself
-            return
-        with self._lock:
-            self._responses[response["id"]] = stored
-            self._num_bytes += stored.num_bytes
-            while len(self._responses) > MAX_RESPONSES or self._num_bytes > MAX_BYTES:
-                self.delete(next(iter(self._responses)))
+    async def get(self, response_id: str, with_history: bool = False) -> StoredResponse:
+        stored = await self._records.find_response(response_id, with_history)
+        if stored is None:
+            raise _not_stored(response_id)
+        return stored
 
-    def get(self, response_id: str) -> StoredResponse:
-        with self._lock:
-            if response_id not in self._responses:
-                raise NotFoundError(
-                    f"the response {response_id[:100]!r} is not stored: only recent ones are kept, until a restart, "
-                    "and none with `store: false`. Send the whole conversation as `input`"
-                )
-            self._responses.move_to_end(response_id)
-            return self._responses[response_id]
+    async def delete(self, response_id: str) -> None:
+        if not await self._records.delete_response(response_id):
+            raise _not_stored(response_id)
 
-    def get_item(self, item_id: str) -> Item:
-        output = self.get(_response_id_of(item_id)).output
+
+class StoreReader:
+    """A store as a parser sees it, from its thread. `loop` is the store's."""
+
+    def __init__(self, store: ResponseStore, loop: asyncio.AbstractEventLoop) -> None:
+        self.store = store
+        self._loop = loop
+
+    def conversation(self, response_id: str) -> list[Item]:
+        """All the items that led to a response, and then its output."""
+        stored = self._get(response_id, with_history=True)
+        return [*msgspec.json.decode(stored.history, type=list[Item]), *_output_of(stored).values()]
+
+    def item(self, item_id: str) -> Item:
+        output = _output_of(self._get(_response_id_of(item_id), with_history=False))
         if item_id not in output:
             raise NotFoundError(f"no stored response has the item {item_id[:100]!r}")
         return output[item_id]
 
-    def delete(self, response_id: str) -> None:
-        with self._lock:
-            self._num_bytes -= self.get(response_id).num_bytes
-            del self._responses[response_id]
+    def _get(self, response_id: str, with_history: bool) -> StoredResponse:
+        return asyncio.run_coroutine_threadsafe(self.store.get(response_id, with_history), self._loop).result()
+
+
+def history_of(items: Sequence[Item]) -> bytes:
+    """A response keeps all the items that led to it, so that it does not depend on earlier ones staying stored."""
+    return msgspec.json.encode(items)
 
 
 def new_response_id(log_id: str) -> str:
@@ -90,3 +75,15 @@ def item_id_of(response_id: str, prefix: str, index: int) -> str:
 
 def _response_id_of(item_id: str) -> str:
     return "resp_" + item_id.partition("_")[2].partition("_")[0]
+
+
+def _output_of(stored: StoredResponse) -> dict[str, Item]:
+    """The items by id."""
+    return {item["id"]: msgspec.convert(item, Item) for item in msgspec.json.decode(stored.body, type=_Body).output}
+
+
+def _not_stored(response_id: str) -> NotFoundError:
+    return NotFoundError(
+        f"the response {response_id[:100]!r} is not stored: only recent ones are kept, until a restart, "
+        "and none with `store: false`. Send the whole conversation as `input`"
+    )

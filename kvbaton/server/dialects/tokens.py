@@ -61,7 +61,7 @@ def _prompt_ids(fields: Json, preprocessor: Preprocessor) -> Sequence[int]:
 
 def _chat_ids(fields: Json, preprocessor: Preprocessor) -> Sequence[int]:
     """The chat dialect reads the body, so that no field can bear on its prompt and not on this one."""
-    generation, _ = CHAT.parse(msgspec.json.encode(fields), preprocessor, sys.maxsize)
+    generation = CHAT.parse(msgspec.json.encode(fields), preprocessor, sys.maxsize).generation
     return generation.requests[0].prompt
 
 

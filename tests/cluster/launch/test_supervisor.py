@@ -17,7 +17,7 @@ CONFIG = Config.parse({"model": "tiny", "workers": 2, "timeouts": {"step_s": 1}}
 
 
 class ScriptedHead:
-    spec = HeadSpec(CONFIG, Address("127.0.0.1", 0, b""), 0, Path())
+    spec = HeadSpec(CONFIG, Address("127.0.0.1", 0, b""), Address("127.0.0.1", 0, b""), Path())
 
     def __init__(self, removed):
         self.removed = frozenset(removed)

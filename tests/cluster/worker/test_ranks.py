@@ -8,7 +8,6 @@ from contextlib import closing
 
 import pytest
 
-from kvbaton.cluster.router import connection as router_connection
 from kvbaton.cluster.worker import rank
 from kvbaton.cluster.worker.follower import join_leader
 from kvbaton.cluster.worker.leader import accept_followers
@@ -17,6 +16,7 @@ from kvbaton.engine.config import Config
 from kvbaton.engine.errors import StartError
 from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.transfer.fetch.link import Endpoint
+from kvbaton.transfer.io import protocol
 from kvbaton.transfer.io.connection import dial
 from kvbaton.transfer.io.framing import MAX_UNTRUSTED_BYTES
 from kvbaton.transfer.io.listener import Listener
@@ -77,7 +77,7 @@ def test_a_rank_may_load_for_longer_than_a_step(model, monkeypatch):
     ids=["silent", "too long", "wrong secret"],
 )
 def test_the_router_cuts_off_a_stranger_and_keeps_its_worker(model, monkeypatch, opening, patience_s):
-    monkeypatch.setattr(router_connection, "_SECRET_S", patience_s)
+    monkeypatch.setattr(protocol, "_SECRET_S", patience_s)
 
     async def check():
         async with running(open_checkpoint(str(model), None)[0], "a") as (driver, address):

@@ -6,8 +6,8 @@ import openai
 import pydantic
 import pytest
 
+from kvbaton.cluster.head import records
 from kvbaton.engine.errors import RequestError
-from kvbaton.server.dialects import responses_store
 from tests.server.dialects.wire import RESPONSES_TOOLS, chat_request, response_events, whole_response, without
 from tests.server.harness import FAIL, USER, until
 from tests.server.test_tools import ARGUMENTS, CALLS, CITY, TOOLS, TWO_CALLS, schema_format
@@ -241,9 +241,9 @@ def test_a_chain_keeps_its_items_but_not_its_instructions(served):
     )
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MAX_RESPONSES", 2), ("MAX_BYTES", 50_000)])
+@pytest.mark.parametrize(("bound", "value"), [("MAX_RESPONSES", 2), ("MAX_BYTES", 25_000)])
 def test_the_least_recently_used_response_leaves_a_full_store(served, monkeypatch, bound, value):
-    monkeypatch.setattr(responses_store, bound, value)
+    monkeypatch.setattr(records, bound, value)
     served.say("x")
 
     def create(num_bytes=10_000):
