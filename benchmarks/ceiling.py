@@ -1,7 +1,7 @@
 """What one core carries, for `routing.py ceiling`: as a front end, and as the router.
 
-The front end and the head are real, and each has a process to itself. A third has real workers whose steps only sleep,
-and the users. Only CPU time is counted, so the result does not depend on any process being saturated.
+The front end and the head are real, and each has a process to itself. A third has the users, and real workers whose
+steps only sleep. Only CPU time is counted, so the result does not depend on any process being saturated.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import re
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +26,7 @@ import uvloop
 from kvbaton.cluster.head.client import HeadClient
 from kvbaton.cluster.head.records import MemoryRecords
 from kvbaton.cluster.head.server import HeadServer
-from kvbaton.cluster.messages import decode_commands
+from kvbaton.cluster.messages import Admitted, Decoded, Prefill, Report, WorkerStats, decode_commands
 from kvbaton.cluster.router.driver import RouterDriver
 from kvbaton.cluster.worker.worker import Worker
 from kvbaton.engine.config import Config
@@ -41,7 +41,10 @@ from kvbaton.transfer.io.framing import Frames, frame
 HOST, SECRET = "127.0.0.1", b"benchmark"
 NUM_WORKERS, STEP_S = 8, 0.05
 PROMPT_TOKENS, ANSWER_TOKENS, MAX_POSITIONS = 1000, 200, 8192
-STREAMS_PER_WORKER, REQUESTS_PER_S = 224, 200  # in the router's runs, where a batch holds 256
+# The router's runs. An H100 is estimated to make 12,500 tokens a second at this batch, so 24 make 300,000.
+NUM_CARDS, BATCH, CARD_STEP_S = 24, 256, 0.02
+ENDLESS = MAX_POSITIONS - PROMPT_TOKENS  # the `max_tokens` of a stream that outlasts the run
+REQUESTS_PER_S, WINDOW_S = 200, 6
 
 
 # The workers and the users.
@@ -54,8 +57,16 @@ class FixedCost:
         pass
 
 
+def report_of(event) -> Report:
+    return Report([event], WorkerStats(), [], [], [], [])
+
+
 async def work(worker_id: int, port: int, step_s: float) -> None:
-    """A real worker whose steps only sleep, and whose transfers take no time."""
+    """A real worker whose steps only sleep, and whose transfers take no time.
+
+    Endless streams bypass it, as one process could not schedule as many tokens as a router carries.
+    """
+    endless_ids = []
     worker = Worker(worker_id, RunnerInfo("none", b"", 20_000, 32, max_batch=256, chunk_tokens=8192), b"", FixedCost())
     reader, writer = await asyncio.open_connection(HOST, port)
     writer.write(frame(SECRET) + frame(worker.hello(0, Endpoint(str(worker_id), "", None, b"", ("", 0)))))
@@ -65,6 +76,10 @@ async def work(worker_id: int, port: int, step_s: float) -> None:
         while data := await reader.read(1 << 16):
             for body in frames.feed(data):
                 for command in decode_commands(body):
+                    if isinstance(command, Prefill) and command.request.max_tokens == ENDLESS:
+                        endless_ids.append(command.sequence_id)
+                        writer.write(frame(report_of(Admitted(command.sequence_id, 0))))
+                        continue
                     worker.handle(command)
                     if isinstance(command, StartTransfer):
                         worker.transfer_ended(command.transfer.number, None)
@@ -78,6 +93,9 @@ async def work(worker_id: int, port: int, step_s: float) -> None:
             worker.absorb(results, 1000 * STEP_S)
         if report := worker.report():
             writer.write(frame(report))
+        if endless_ids:
+            first = 1000 + next(tokens) % 20_000
+            writer.write(frame(report_of(Decoded(endless_ids, list(range(first, first + len(endless_ids)))))))
 
 
 async def ask(port: int, fields: dict, number: int) -> None:
@@ -91,9 +109,8 @@ async def ask(port: int, fields: dict, number: int) -> None:
         writer.close()
 
 
-def drive(router_port: int, num_workers: int, http_port: int, fields: dict, num_users: int) -> None:
+def drive(router_port: int, num_workers: int, step_s: float, http_port: int, fields: dict, num_users: int) -> None:
     async def both():
-        step_s = STEP_S * max(1, num_workers / NUM_WORKERS)  # one process cannot step more of them any faster
         workers = (work(worker_id, router_port, step_s) for worker_id in range(num_workers))
         await asyncio.gather(*workers, *(ask(http_port, fields, number) for number in range(num_users)))
 
@@ -124,9 +141,10 @@ class Spent(NamedTuple):
 class Bench:
     """A head and its workers in other processes, and in this one a front end's connection to it."""
 
-    def __init__(self, config: Config) -> None:
-        self.client = HeadClient(config, number=0)
-        self._config = config
+    def __init__(self, client: HeadClient, step_s: float) -> None:
+        self.client = client
+        self._config = client.info.config
+        self._step_s = step_s
         self._processes: list[multiprocessing.Process] = []
 
     @asynccontextmanager
@@ -136,13 +154,30 @@ class Bench:
         try:
             self._spawn(route, self._config, for_workers, for_front_ends)
             await self.client.connected.wait()
-            self._spawn(drive, for_workers.getsockname()[1], self._config.workers, http_port, fields, num_users)
+            router_port = for_workers.getsockname()[1]
+            self._spawn(drive, router_port, self._config.workers, self._step_s, http_port, fields, num_users)
             await self.until(lambda status: self.client.info.ready)
             yield self
         finally:
             connecting.cancel()
             for process in self._processes:
                 process.kill()
+
+    @contextmanager
+    def head_on_its_own_core(self):
+        """Where the system can. The other processes stand for other machines, and would evict its caches."""
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        if len(cores) < 2:
+            yield
+            return
+        head, others = self._processes
+        os.sched_setaffinity(head.pid, {max(cores)})
+        for pid in (0, others.pid):
+            os.sched_setaffinity(pid, cores - {max(cores)})
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, cores)
 
     async def until(self, condition) -> None:
         while not condition(await self.client.status()):
@@ -169,15 +204,15 @@ class Bench:
 
 
 async def measure_front_end(options: argparse.Namespace, stream: bool) -> Spent:
-    import uvicorn
-
     from kvbaton.engine.model.checkpoint import open_checkpoint
     from kvbaton.server.app import create_app
+    from kvbaton.server.http_server import create_server
 
     checkpoint, tokenizer = open_checkpoint(options.model, None)
-    bench = Bench(Config.parse({"model": options.model, "workers": NUM_WORKERS, "ratio": "colocated"}))
+    config = Config.parse({"model": options.model, "workers": NUM_WORKERS, "ratio": "colocated"})
+    bench = Bench(HeadClient(config, number=0), STEP_S)
     app = create_app(bench.client, bench.client, checkpoint, tokenizer, created=0)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", access_log=False, timeout_graceful_shutdown=1))
+    server = create_server(app, log_level="critical", timeout_graceful_shutdown=1)
     listener = socket.create_server((HOST, 0), backlog=4096)
     serving = asyncio.create_task(server.serve([listener]))
     gc.freeze()
@@ -190,43 +225,50 @@ async def measure_front_end(options: argparse.Namespace, stream: bool) -> Spent:
     return spent
 
 
-async def measure_router(num_workers: int, ratio: str) -> tuple[float, float]:
-    """The seconds for a token, among streams that never end; and then for a request, as short ones join those."""
-    settings = {"model": "none", "workers": num_workers, "ratio": ratio, "local_prefill": "never"}
-    bench = Bench(Config.parse(settings))
+class Sink(HeadClient):
+    """Stands for all of a cluster's front ends, and so has no time to read what it gets."""
+
+    def _deliver(self, updates) -> None:
+        pass
+
+
+async def measure_router(num_workers: int) -> None:
+    """A token's cost, among endless streams. Then a request's, as what short ones add to that."""
+    config = Config.parse({"model": "none", "workers": num_workers, "ratio": "colocated", "local_prefill": "never"})
+    bench = Bench(Sink(config, number=0), step_s=CARD_STEP_S * max(1, num_workers / NUM_CARDS))
     stem = tuple(random.choices(range(1000, 30_000), k=PROMPT_TOKENS - 1))
     numbers = count()
-    readers = set()
-
-    async def read(stream) -> None:
-        async for updates in stream:
-            assert updates[-1].error is None, updates[-1].error
 
     async def begin(max_tokens: int) -> None:
-        [stream] = await bench.client.open([Request((next(numbers), *stem), max_tokens)])
-        readers.add(reader := asyncio.create_task(read(stream)))
-        reader.add_done_callback(readers.discard)
+        await bench.client.open([Request((next(numbers), *stem), max_tokens)])
 
     async def send_short_requests() -> None:
         while True:
             await asyncio.gather(begin(max_tokens=2), asyncio.sleep(1 / REQUESTS_PER_S))
 
     async with bench.running():
-        num_decoding = num_workers if ratio == "colocated" else num_workers // 2
-        for _ in range(STREAMS_PER_WORKER):
-            await asyncio.gather(
-                *(begin(max_tokens=1500) for _ in range(num_decoding)), asyncio.sleep(num_decoding / 500)
+        with bench.head_on_its_own_core():
+            for _ in range(BATCH):
+                await asyncio.gather(*(begin(ENDLESS) for _ in range(num_workers)))
+            streams = await bench.spent_in(WINDOW_S)
+            token_s = streams.head_s / streams.num_tokens
+            print(
+                f"router, {num_workers} workers at {streams.num_tokens / WINDOW_S:,.0f} tokens/s: a token takes "
+                f"{token_s * 1e6:.2f} us, so a core carries {1 / token_s:,.0f} a second"
             )
-        await bench.until(lambda status: not any(worker["waiting"] for worker in status["workers"]))
-        await asyncio.sleep(1)
-        streams = await bench.spent_in(6)
-        sending = asyncio.create_task(send_short_requests())
-        await asyncio.sleep(2)
-        both = await bench.spent_in(6)
-        assert not sending.done() and not streams.num_requests and bool(both.num_blocks_moved) == (ratio != "colocated")
-        sending.cancel()
-    token_s = streams.head_s / streams.num_tokens
-    return token_s, (both.head_s - token_s * both.num_tokens) / both.num_requests
+            sending = asyncio.create_task(send_short_requests())
+            for ratio in ("colocated", "1:1"):
+                await bench.client.apply({"ratio": ratio})
+                await asyncio.sleep(1)
+                both = await bench.spent_in(WINDOW_S)
+                assert not sending.done() and bool(both.num_blocks_moved) == (ratio != "colocated")
+                request_s = (both.head_s - token_s * both.num_tokens) / both.num_requests
+                print(
+                    f"  {ratio}: a request takes {request_s * 1e3:.2f} ms, so a core carries {1 / request_s:,.0f} a "
+                    f"second; 300,000 tokens and 1,000 requests take {300_000 * token_s + 1000 * request_s:.0%} of it",
+                    flush=True,
+                )
+            sending.cancel()
 
 
 def measure_baseline(checkout: Path, options: argparse.Namespace) -> list[int]:
@@ -250,11 +292,4 @@ def ceiling(options: argparse.Namespace) -> None:
                 line += f"; {alone / baseline:.2f}x and {with_head / baseline:.2f}x the baseline's {baseline:,}"
             print(line, flush=True)
     if "router" in options.parts:
-        for ratio in ("colocated", "1:1"):
-            token_s, request_s = uvloop.run(measure_router(options.workers, ratio))
-            print(
-                f"router, {options.workers} workers, {ratio}: a token takes {token_s * 1e6:.2f} us and a request "
-                f"{request_s * 1e3:.2f} ms, so a core carries {1 / token_s:,.0f} tokens/s or {1 / request_s:,.0f} "
-                f"requests/s; 300,000 and 1,000 together take {300_000 * token_s + 1000 * request_s:.0%} of it",
-                flush=True,
-            )
+        uvloop.run(measure_router(options.workers))

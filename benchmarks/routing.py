@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
-from ceiling import NUM_WORKERS, ceiling
+from ceiling import NUM_CARDS, ceiling
 
 from kvbaton.cluster.router import dispatch
 from kvbaton.cluster.router.route import Route
@@ -133,7 +133,7 @@ def main() -> None:
     decide.add_argument("--requests", type=int, default=1000)
     top.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
     top.add_argument("--users", type=int, default=512)
-    top.add_argument("--workers", type=int, default=NUM_WORKERS, help="in the router's runs")
+    top.add_argument("--workers", type=int, default=NUM_CARDS, help="in the router's runs")
     top.add_argument("--parts", nargs="+", choices=["front-end", "router"], default=["front-end", "router"])
     top.add_argument("--baseline", type=Path, help="a checkout of bd208f5, to measure beside this one")
     top.set_defaults(run=ceiling)

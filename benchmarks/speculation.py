@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from msgspec import structs
 
-from kvbaton.cluster.messages import Prefill, Produced
+from kvbaton.cluster.messages import Decoded, Prefill, Produced
 from kvbaton.cluster.worker.worker import Worker
 from kvbaton.decode.speculation.proposers import load_proposer
 from kvbaton.decode.speculation.runner import SpeculativeRunner
@@ -66,7 +66,11 @@ class Side:
         events = report.events if report else []
         if self.token_ids:  # the step that gives the first token is prefill
             self.decode_s += time.perf_counter() - began_s
-        self.token_ids += [event.update.token_id for event in events if isinstance(event, Produced)]
+        for event in events:
+            if isinstance(event, Decoded):
+                self.token_ids += event.token_ids
+            elif isinstance(event, Produced):
+                self.token_ids.append(event.update.token_id)
 
 
 def main() -> None:

@@ -4,6 +4,8 @@ A worker opens with `Hello` and then sends reports; the router sends lists of co
 at a request. A replay has a new one, so whatever arrives late is simply ignored.
 """
 
+from typing import cast
+
 from msgspec import Struct, field, msgpack
 
 from ..engine.config import Slo
@@ -121,6 +123,13 @@ class Produced(Message, frozen=True):
     update: Update
 
 
+class Decoded(Message, frozen=True):
+    """A run of `Produced` whose updates are tokens and nothing else, such as most of a decode step's."""
+
+    sequence_ids: list[SequenceId]
+    token_ids: list[int]
+
+
 class Received(Message, frozen=True):
     """The handoff is over, and its source is no longer needed."""
 
@@ -154,7 +163,23 @@ class AdaptersHeld(Message, frozen=True):
 
 
 SequenceEvent = Admitted | Computed | Produced | Received
-Event = SequenceEvent | StageFailed | Heartbeat | AdaptersHeld | FetchEvent
+Event = SequenceEvent | Decoded | StageFailed | Heartbeat | AdaptersHeld | FetchEvent
+
+
+def pack(events: list[Event]) -> list[Event]:
+    """The same events in the same order, with `Decoded` wherever it can stand in."""
+    packed: list[Event] = []
+    for event in events:
+        if not isinstance(event, Produced) or not event.update.is_bare:
+            packed.append(event)
+            continue
+        run = packed[-1] if packed else None
+        if not isinstance(run, Decoded):
+            run = Decoded([], [])
+            packed.append(run)
+        run.sequence_ids.append(event.sequence_id)
+        run.token_ids.append(cast(int, event.update.token_id))
+    return packed
 
 
 class WorkerStats(Struct, frozen=True, array_like=True):

@@ -4,7 +4,7 @@ Only immutable data crosses these interfaces, and every call that needs the head
 which process the head is. Use them and their streams from one event loop.
 """
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -61,12 +61,13 @@ class StoredResponse:
 
 
 class UpdateStream(Protocol):
-    """One request under way. Its updates wait here, so a slow reader holds up nobody."""
+    """One request under way. Its first update has the trace, and a later one has it again if it has changed."""
 
-    def __aiter__(self) -> AsyncIterator[list[Update]]:
-        """Yield all the updates that have arrived since the last time, until the one with `finish`.
+    async def follow(self, take: Callable[[Update], bool]) -> None:
+        """Pass each update to `take` as it arrives, until that returns False or raises. It must by the last one.
 
-        The first update has the request's trace, and a later one has it again if it has changed.
+        `take` runs among other streams' updates, so it has to be quick, and must not call the service or `close`.
+        Updates that nobody has taken wait for the next call.
         """
 
     def close(self) -> None:
@@ -78,7 +79,7 @@ class Service(Protocol):
     def info(self) -> ClusterInfo:
         """The latest snapshot. Reading it never waits."""
 
-    async def open(self, requests: Sequence[Request]) -> list[UpdateStream]:
+    async def open(self, requests: Sequence[Request]) -> Sequence[UpdateStream]:
         """Start all of the requests or none: raises RequestError, OverloadedError or UnavailableError.
 
         A call that is cancelled leaves no request running, since its caller gets no stream to close. Background

@@ -92,4 +92,17 @@ class Update(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: tuple[Logprobs, ...] = ()  # with the first token: one for each prompt token but the first
     finish: Finish | None = None
     error: str | None = None
-    trace: Trace | None = None  # from the router: with its first update, and whenever it has changed since
+    trace: Trace | None = None  # from the router: with its first update, and again if it has changed since
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is a token and nothing else."""
+        return self.token_id is not None and self == Update(self.token_id)
+
+
+# Nearly every update is bare, and passes through the head as its token's id alone.
+PackedUpdate = int | Update
+
+
+def unpack(update: PackedUpdate) -> Update:
+    return Update(update) if isinstance(update, int) else update

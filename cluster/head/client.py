@@ -18,7 +18,7 @@ import msgspec
 from ...engine import errors
 from ...engine.config import Config
 from ...engine.errors import UnavailableError
-from ...engine.request import Finish, Request, Update
+from ...engine.request import Finish, PackedUpdate, Request, Update
 from ...transfer.io.connection import Address
 from ...transfer.io.framing import Frames, frame
 from ..service import ClusterInfo, LatencyHistograms, LogExcerpt, LogLine, StoredResponse, UpdateStream
@@ -40,17 +40,20 @@ class _HeadLostError(Exception):
 class _Stream(UpdateQueue):
     """A request's updates, and what it takes to go on with it under another head."""
 
+    __slots__ = ("_cached_tokens", "_request", "_resumed_at", "accepted", "token_ids")
+
     def __init__(self, request: Request, close: Callable[[], None]) -> None:
         super().__init__(close)
         self.accepted = False  # by any head
-        self.token_ids: list[int | None] = []  # from all of them; None is an error, after which nothing is resumed
+        self.token_ids: list[int] = []  # from all of them
         self._request = request
         self._cached_tokens: int | None = None
         self._resumed_at: list[int] = []  # how many tokens it had at each resumption
 
     def with_first_cache_hit(self, update: Update) -> Update:
         """Only the router that ran the prompt knows how much of it was cached."""
-        assert update.trace is not None
+        if update.trace is None:
+            return update
         if self._cached_tokens is None:
             self._cached_tokens = update.trace.cached_tokens
         trace = msgspec.structs.replace(update.trace, cached_tokens=self._cached_tokens)
@@ -125,14 +128,11 @@ class HeadClient:
     # The `Service`.
 
     async def open(self, requests: Sequence[Request]) -> list[UpdateStream]:
-        stream_ids = [next(self._numbers) for _ in requests]
-        streams = {
-            stream_id: _Stream(request, partial(self._close, stream_id))
-            for stream_id, request in zip(stream_ids, requests, strict=True)
-        }
+        by_id = {next(self._numbers): request for request in requests}
+        streams = {stream_id: _Stream(request, partial(self._close, stream_id)) for stream_id, request in by_id.items()}
         self._streams |= streams
         try:
-            await self._call(messages.Open(stream_ids, list(requests)), None)
+            await self._call(messages.Open(by_id), None)
         except BaseException:
             for stream in streams.values():
                 stream.close()
@@ -202,17 +202,20 @@ class HeadClient:
             case messages.Reply() | messages.Refusal():
                 self._settle(message)
 
-    def _deliver(self, updates: list[tuple[int, Update]]) -> None:
+    def _deliver(self, updates: list[tuple[int, PackedUpdate]]) -> None:
         for stream_id, update in updates:
             stream = self._streams.get(stream_id)
             if stream is None:  # it has just been closed
                 continue
-            if update.trace is not None:
-                update = stream.with_first_cache_hit(update)
-            stream.token_ids.append(update.token_id)
-            stream.put(update)
+            if isinstance(update, int):
+                stream.token_ids.append(update)
+                stream.put(Update(update))
+                continue
             if update.finish:
                 del self._streams[stream_id]
+            elif update.token_id is not None:
+                stream.token_ids.append(update.token_id)
+            stream.put(stream.with_first_cache_hit(update))
 
     def _settle(self, answer: messages.Reply | messages.Refusal) -> None:
         reply = self._calls.get(answer.number)

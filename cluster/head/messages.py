@@ -6,7 +6,7 @@ never uses a number twice, so whatever arrives late is simply ignored.
 
 from msgspec import Raw, Struct, msgpack
 
-from ...engine.request import Request, Update
+from ...engine.request import PackedUpdate, Request
 from ..service import LogLine, StoredResponse
 
 
@@ -18,8 +18,7 @@ class _Message(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Open(_Message, frozen=True):
-    stream_ids: list[int]
-    requests: list[Request]
+    requests: dict[int, Request]  # by stream id
 
 
 class GetStatus(_Message, frozen=True):
@@ -112,7 +111,7 @@ class Refusal(_Message, frozen=True):
 class Updates(_Message, frozen=True):
     """All that the router has had for this front end's streams since the last time, by stream id."""
 
-    updates: list[tuple[int, Update]]
+    updates: list[tuple[int, PackedUpdate]]
 
 
 FromFrontEnd = Hello | Call | Resume | Close | Log

@@ -3,14 +3,13 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, assert_never
 
 import msgspec
 
 from ...engine.errors import KvbatonError
-from ...engine.request import Finish, Request, Update
+from ...engine.request import Finish, PackedUpdate, Request, Update
 from ...transfer.io.framing import frame
 from ...transfer.io.protocol import GuardedProtocol
 from ..router.driver import RouterDriver
@@ -28,10 +27,12 @@ class HeadServer:
         self.driver = driver
         self.records = records
         self.front_ends: dict[FrontEndConnection, messages.Hello] = {}
+        self._is_sending_due = False
 
     async def run(self, listener: socket.socket, secret: bytes) -> None:
         """Runs until cancelled."""
         self.driver.on_change = self._spread_news
+        self.driver.on_updates = self._send_updates_soon
         loop = asyncio.get_running_loop()
         server = await loop.create_server(lambda: FrontEndConnection(self, secret), sock=listener)
         try:
@@ -80,6 +81,17 @@ class HeadServer:
         for connection in self.front_ends:
             connection.send(news)
 
+    def _send_updates_soon(self) -> None:
+        """The updates of one turn of the loop reach a front end as one message, however many workers have reported."""
+        if not self._is_sending_due:
+            self._is_sending_due = True
+            asyncio.get_running_loop().call_soon(self._send_updates)
+
+    def _send_updates(self) -> None:
+        self._is_sending_due = False
+        for connection in self.front_ends:
+            connection.send_updates()
+
 
 class FrontEndConnection(GuardedProtocol):
     def __init__(self, server: HeadServer, secret: bytes) -> None:
@@ -87,7 +99,8 @@ class FrontEndConnection(GuardedProtocol):
         self._server = server
         self._driver = server.driver
         self._request_ids: dict[int, RequestId] = {}  # of those under way, by stream id
-        self._unsent: list[tuple[int, Update]] = []
+        self._unsent: list[tuple[int, PackedUpdate]] = []
+        self._add_update = self._unsent.append  # bound once, for all the streams to share
         self._answering: set[asyncio.Task[None]] = set()  # the loop itself keeps no task alive
 
     @property
@@ -137,7 +150,7 @@ class FrontEndConnection(GuardedProtocol):
 
     def _open(self, number: int, call: messages.Open) -> None:
         try:
-            self._submit(call.stream_ids, call.requests, resumed=False)
+            self._submit(call.requests, resumed=False)
         except KvbatonError as error:
             self._refuse(number, error)
         else:
@@ -156,24 +169,20 @@ class FrontEndConnection(GuardedProtocol):
 
     def _resume(self, resume: messages.Resume) -> None:
         try:
-            self._submit([resume.stream_id], [resume.request], resumed=True)
+            self._submit({resume.stream_id: resume.request}, resumed=True)
         except KvbatonError as error:
             reason = f"the router restarted, and could not go on with the request: {error}"
-            self._forward(resume.stream_id, Update(None, finish=Finish.ERROR, error=reason))
+            self.send(messages.Updates([(resume.stream_id, Update(None, finish=Finish.ERROR, error=reason))]))
 
-    def _submit(self, stream_ids: Sequence[int], requests: Sequence[Request], resumed: bool) -> None:
-        readers: list[Callable[[Update], None]] = [partial(self._forward, stream_id) for stream_id in stream_ids]
-        request_ids = self._driver.submit(requests, readers, resumed)
-        self._request_ids.update(zip(stream_ids, request_ids, strict=True))
+    def _submit(self, requests: Mapping[int, Request], resumed: bool) -> None:
+        request_ids = self._driver.submit(requests, self._add_update, resumed)
+        self._request_ids.update(zip(requests, request_ids, strict=True))
 
-    def _forward(self, stream_id: int, update: Update) -> None:
-        """The updates of one turn of the loop leave as one message, however many workers have reported."""
+    def send_updates(self) -> None:
         if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._send_updates)
-        self._unsent.append((stream_id, update))
-        if update.finish:
-            self._request_ids.pop(stream_id, None)
-
-    def _send_updates(self) -> None:
+            return
         self.send(messages.Updates(self._unsent))
-        self._unsent = []
+        for stream_id, update in self._unsent:
+            if type(update) is Update and update.finish:
+                self._request_ids.pop(stream_id, None)
+        self._unsent.clear()

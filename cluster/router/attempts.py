@@ -16,7 +16,7 @@ from ...transfer.fetch.coordinator import Send
 from ...transfer.fetch.link import link_between
 from ..messages import Admitted, Announce, Computed, Prefill, Receive, Release, SequenceEvent, StageFailed
 from .pipeline import Pipeline
-from .request_state import Attempt, Phase, RequestState
+from .request_state import Attempt, Phase, RequestId, RequestState
 from .route import Route
 from .worker_state import Role
 
@@ -26,7 +26,9 @@ class Attempts:
         self._send = send
         self._ids = count(first_id)
         self._states: dict[SequenceId, RequestState] = {}
-        # Two small parts of those, so that no decision has to go through every stream.
+        # Those whose next token needs only to be kept and passed on, with their requests' ids and tokens.
+        self.steady: dict[SequenceId, tuple[RequestId, list[int]]] = {}
+        # Two kinds that are few, so that no decision has to go through every stream.
         self.not_decoding: dict[SequenceId, RequestState] = {}
         self.replays: dict[SequenceId, RequestState] = {}
         self._pipelined: dict[SequenceId, Attempt] = {}  # by the sequence of each stage
@@ -83,6 +85,7 @@ class Attempts:
         del decode_worker.decode_ms[attempt.id]
         self._send(decode_worker.id, Release(attempt.id))
         del self._states[attempt.id]
+        self.steady.pop(attempt.id, None)
         self.replays.pop(attempt.id, None)
         state.attempt = None
 

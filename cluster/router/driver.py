@@ -18,11 +18,11 @@ from typing import Any
 from ...engine.config import Config, gives_key
 from ...engine.errors import ConfigError, StartError, UnavailableError
 from ...engine.model.adapters.adapter import Adapter
-from ...engine.request import Request, Update
+from ...engine.request import PackedUpdate, Request, Update, unpack
 from ...engine.step import WorkerId
 from ...transfer.io.framing import frame
 from ..messages import Hello, Report
-from ..service import ClusterInfo, LatencyHistograms, UpdateStream
+from ..service import ClusterInfo, LatencyHistograms
 from ..updates import UpdateQueue
 from .connection import WorkerConnection
 from .health import TICK_S
@@ -38,7 +38,7 @@ _DRAIN_QUIET_MS = 50
 _ADAPTERS_POLL_S = 0.02
 _REJOIN_MS = 1000  # for the other workers, once one has found a restarted router
 
-Reader = Callable[[Update], None]
+Reader = Callable[[tuple[int, PackedUpdate]], None]  # takes its own id for a stream, and that stream's next update
 
 # Takes the config's `adapters`. It is slow, and raises StartError.
 OpenAdapters = Callable[[Mapping[str, str]], Mapping[str, Adapter]]
@@ -64,9 +64,10 @@ def _now_ms() -> float:
 class _Stream:
     """Where a request's updates go, and what is needed to time them."""
 
-    __slots__ = ("background", "had_first_token", "last_update_ms", "read")
+    __slots__ = ("background", "had_first_token", "id", "last_update_ms", "read")
 
-    def __init__(self, request: Request, read: Reader, resumed: bool, now_ms: float) -> None:
+    def __init__(self, id: int, request: Request, read: Reader, resumed: bool, now_ms: float) -> None:
+        self.id = id
         self.read = read
         self.background = request.background
         self.had_first_token = request.is_beam_step or (resumed and bool(request.output))
@@ -106,6 +107,7 @@ class RouterDriver:
         self._connections: dict[WorkerId, asyncio.Transport] = {}
         self._view_changed = asyncio.Event()
         self.on_change: Callable[[], None] = lambda: None  # called whenever `info` may have changed
+        self.on_updates: Callable[[], None] = lambda: None  # called once readers have been given some
 
     # The `Service`.
 
@@ -122,13 +124,17 @@ class RouterDriver:
     def ready(self) -> bool:
         return bool(self._router.workers) and not self._starting and not self._stopping
 
-    async def open(self, requests: Sequence[Request]) -> list[UpdateStream]:
+    async def open(self, requests: Sequence[Request]) -> list[UpdateQueue]:
         def close(index: int) -> None:
             self.cancel([request_ids[index]])
 
+        def read(addressed: tuple[int, PackedUpdate]) -> None:
+            index, update = addressed
+            queues[index].put(unpack(update))
+
         queues = [UpdateQueue(partial(close, index)) for index in range(len(requests))]
-        request_ids = self.submit(requests, [queue.put for queue in queues])
-        return list(queues)
+        request_ids = self.submit(dict(enumerate(requests)), read)
+        return queues
 
     async def status(self) -> dict[str, Any]:
         return describe(self._router, self._latencies, _now_ms())
@@ -185,8 +191,9 @@ class RouterDriver:
     def is_restarting(self) -> bool:
         return self._starting and not self._is_new_cluster
 
-    def submit(self, requests: Sequence[Request], readers: Sequence[Reader], resumed: bool = False) -> list[RequestId]:
-        """Like `open`, with each request's updates going to its reader. `resumed` ones were let in by a predecessor."""
+    def submit(self, streams: Mapping[int, Request], read: Reader, resumed: bool = False) -> list[RequestId]:
+        """Like `open`, for requests under the reader's own ids. `resumed` ones were let in by a predecessor."""
+        requests = list(streams.values())
         # What is under way may finish during a drain, and a beam search is under way between its steps.
         if self._stopping and not (resumed or all(request.is_beam_step for request in requests)):
             raise UnavailableError("the cluster is stopping")
@@ -194,8 +201,8 @@ class RouterDriver:
             raise UnavailableError("the cluster is starting")
         now_ms = _now_ms()
         request_ids = [state.id for state in self._router.submit(requests, now_ms, resumed)]
-        for request_id, request, read in zip(request_ids, requests, readers, strict=True):
-            self._streams[request_id] = _Stream(request, read, resumed, now_ms)
+        for request_id, (stream_id, request) in zip(request_ids, streams.items(), strict=True):
+            self._streams[request_id] = _Stream(stream_id, request, read, resumed, now_ms)
         self._flush()
         return request_ids
 
@@ -312,11 +319,14 @@ class RouterDriver:
                 transport.write(frame(commands))
 
     def _deliver_updates(self, now_ms: float) -> None:
+        updates = self._router.take_packed_updates()
+        if not updates:
+            return
         gap_starts_ms = []
-        for request_id, update in self._router.take_updates():
+        for request_id, update in updates:
             stream = self._streams[request_id]
-            stream.read(update)
-            if update.finish:
+            stream.read((stream.id, update))
+            if type(update) is Update and update.finish:
                 del self._streams[request_id]
             if stream.background:
                 continue
@@ -329,6 +339,7 @@ class RouterDriver:
         # Most of a step's streams had their last token together, in the step before.
         for start_ms, same in groupby(gap_starts_ms):
             self._latencies.gap.observe(now_ms - start_ms, now_ms, times=len(list(same)))
+        self.on_updates()
 
     def _disconnect_removed_workers(self) -> None:
         if len(self._connections) > len(self._router.workers):

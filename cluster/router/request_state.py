@@ -98,11 +98,6 @@ class RequestState:
     def is_decoding(self) -> bool:
         return self.attempt is not None and self.attempt.phase is Phase.DECODE
 
-    @property
-    def is_steady(self) -> bool:
-        """Whether it is decoding, and its user has had every token and the latest trace."""
-        return self.trace is self._delivered_trace and self.held_update is None and self.is_decoding
-
     def remainder(self) -> Request:
         """The request that goes on from the tokens delivered so far."""
         return replace(self.request, output=tuple(self.tokens[len(self.request.prompt) :]))

@@ -18,7 +18,7 @@ from ...engine.config import Config
 from ...engine.errors import UnavailableError
 from ...engine.kv.keys import key_chain
 from ...engine.model.adapters.adapter import Adapter
-from ...engine.request import Finish, Request, Update
+from ...engine.request import Finish, PackedUpdate, Request, Update, unpack
 from ...engine.scheduling.budget import step_limit_ms
 from ...engine.scheduling.cost import StepCost
 from ...engine.scheduling.sequence import Priority
@@ -83,7 +83,7 @@ class Router:
         self._requests: dict[RequestId, RequestState] = {}
         self._queue: list[RequestState] = []  # those with no attempt, by priority
         self._commands: defaultdict[WorkerId, list[Message]] = defaultdict(list)
-        self._updates: list[tuple[RequestId, Update]] = []
+        self._updates: list[tuple[RequestId, PackedUpdate]] = []
         self._max_positions = config.max_model_len or max_positions
         self._no_workers_s = 0.0
 
@@ -209,6 +209,9 @@ class Router:
         return commands
 
     def take_updates(self) -> list[tuple[RequestId, Update]]:
+        return [(request_id, unpack(update)) for request_id, update in self.take_packed_updates()]
+
+    def take_packed_updates(self) -> list[tuple[RequestId, PackedUpdate]]:
         updates, self._updates = self._updates, []
         return updates
 
@@ -225,9 +228,9 @@ class Router:
         worker.stats = report.stats
         worker.index.update(report)
         for event in report.events:
-            if type(event) is messages.Produced and self._pass_on(event):
-                continue
             match event:
+                case messages.Decoded():
+                    self._pass_on(event, now_ms)
                 case messages.Produced() | messages.Admitted() | messages.Computed() | messages.Received():
                     self._advance(event, now_ms)
                 case messages.StageFailed():
@@ -250,16 +253,18 @@ class Router:
                 case _:
                     assert_never(event)
 
-    def _pass_on(self, event: messages.Produced) -> bool:
-        """Deliver a token from the middle of a stream, as nearly all are. Returns False if there is more to do."""
-        state = self._attempts.get(event.sequence_id)
-        update = event.update
-        if state is None or not state.is_steady or update.token_id is None or update.finish:
-            return False
-        state.tokens.append(update.token_id)
-        self.totals.output_tokens += 1
-        self._updates.append((state.id, update))
-        return True
+    def _pass_on(self, event: messages.Decoded, now_ms: float) -> None:
+        """Every token of the cluster comes through this loop, so one of a steady stream touches as little as it can."""
+        steady = self._attempts.steady
+        for sequence_id, token_id in zip(event.sequence_ids, event.token_ids, strict=True):
+            stream = steady.get(sequence_id)
+            if stream is None:
+                self._advance(messages.Produced(sequence_id, Update(token_id)), now_ms)
+                continue
+            request_id, tokens = stream
+            tokens.append(token_id)
+            self._updates.append((request_id, token_id))
+            self.totals.output_tokens += 1
 
     def _advance(self, event: messages.SequenceEvent, now_ms: float) -> None:
         state = self._attempts.get(event.sequence_id)
@@ -277,6 +282,8 @@ class Router:
                     self.totals.output_tokens += 1
                 self._attempts.produced(state, event.update, now_ms)
                 deliver(state, event.update)
+                if state.is_decoding and state.held_update is None:
+                    self._attempts.steady[event.sequence_id] = (state.id, state.tokens)
             case messages.Admitted():
                 self._attempts.admitted(state, event.num_cached_tokens, self._costs.step, now_ms)
             case messages.Computed():

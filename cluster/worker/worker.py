@@ -373,7 +373,7 @@ class Worker:
             return None
         events, self._events = self._events, []
         self._reported_stats = stats
-        return messages.Report(events, stats, stored, evicted, saved, lost)
+        return messages.Report(messages.pack(events), stats, stored, evicted, saved, lost)
 
     def _heartbeat(self) -> messages.Heartbeat:
         return messages.Heartbeat(

@@ -70,11 +70,10 @@ class FrontEnd:
             await self._tasks[-1]
 
     def _open(self, spec: FrontEndSpec) -> Checkpoint:
-        import uvicorn
-
         from ..jobs import add_jobs, forward_jobs
         from ..monitor import add_monitoring
         from ..server.app import create_app
+        from ..server.http_server import create_server
         from .model import open_model
 
         checkpoint, tokenizer = open_model(spec.config, earlier=spec.checkpoint)
@@ -91,10 +90,9 @@ class FrontEnd:
             for_jobs.close()
             self._listeners = [for_users]
 
-        options = uvicorn.Config(
-            app, log_level="warning", access_log=False, backlog=BACKLOG, timeout_graceful_shutdown=_LAST_WRITES_S
+        self._server = create_server(
+            app, log_level="warning", backlog=BACKLOG, timeout_graceful_shutdown=_LAST_WRITES_S
         )
-        self._server = uvicorn.Server(options)
         return checkpoint
 
 

@@ -7,7 +7,7 @@ import asyncio
 import json
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -85,7 +85,7 @@ class Api:
         pool = next(pool for max_bytes, pool in self._pools.items() if num_bytes <= max_bytes)
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
-    async def _start(self, generation: Generation, background: bool) -> list[UpdateStream]:
+    async def _start(self, generation: Generation, background: bool) -> Sequence[UpdateStream]:
         requests = [replace(request, background=background) for request in generation.requests]
         if generation.beam_search is None:
             return await self._service.open(requests)

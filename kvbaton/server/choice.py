@@ -97,6 +97,7 @@ class Choice:
                 required=calls.required,
                 start=generation.answer_start,
             )
+        self._is_plain = False  # whether text now needs no parser and no scanner
 
     def catch_up(self) -> None:
         """Catch up with the tokens that the client already has."""
@@ -136,6 +137,11 @@ class Choice:
 
     def feed(self, token_id: int, logprobs: Logprobs | None = None, request_finish: Finish | None = None) -> Delta:
         """Take the next token. The choice may finish before its request does, at a stop string or a tool call."""
+        if self._is_plain and logprobs is None and request_finish is None:  # as most tokens are
+            text = self._detokenizer.feed(token_id)
+            self.num_tokens += 1
+            self._num_chars += len(text)
+            return Delta(text, token_ids=(token_id,))
         if self._generation.score_only:
             self.finish = FinishReason.LENGTH
             return Delta(finish=self.finish)
@@ -166,6 +172,7 @@ class Choice:
                 finish = FinishReason.TOOL_CALLS
 
         self.finish = finish
+        self._is_plain = not self._generation.stop and self._tool_parser is None and self._reasoning_parser.is_over
         return Delta(text, reasoning, calls, (token_id,), scores, finish, self._stop_string)
 
     def _until_stop(self, stops: Scanner, text: str, ends: bool) -> tuple[str, bool]:

@@ -13,6 +13,7 @@ from ..engine.errors import KvbatonError
 from .api import Api
 from .dialects.dialect import Dialect, Parsed
 from .dialects.table import error_json_at
+from .http_server import BodyWriter
 from .stream import GenerationStream
 
 log = logging.getLogger("kvbaton")
@@ -60,7 +61,7 @@ class GenerationResponse(Response):
         parsed = await self._api.read(self._raw, self._dialect.parse)
         async with self._api.open(parsed) as stream:
             if parsed.renderer.streamed:
-                await _send_events(stream, parsed, send)
+                await _send_events(stream, parsed, scope, send)
             else:
                 response = JsonResponse(await stream.whole(), headers={"X-Request-Id": parsed.renderer.id})
                 if parsed.keep is not None:
@@ -68,16 +69,14 @@ class GenerationResponse(Response):
                 await response(scope, receive, send)
 
 
-async def _send_events(stream: GenerationStream, parsed: Parsed, send: Send) -> None:
+async def _send_events(stream: GenerationStream, parsed: Parsed, scope: Scope, send: Send) -> None:
     renderer = parsed.renderer
-
-    async def write(data: bytes, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": data, "more_body": more})
+    write = BodyWriter(scope).write
 
     async def keep_alive() -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            await write(b":\n\n")
+            write(b":\n\n")
 
     headers = [
         (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -96,4 +95,4 @@ async def _send_events(stream: GenerationStream, parsed: Parsed, send: Send) -> 
         ending = renderer.error_events(error)
     finally:
         heartbeat.cancel()
-    await write(ending, more=False)
+    await send({"type": "http.response.body", "body": ending})

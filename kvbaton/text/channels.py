@@ -20,6 +20,8 @@ _HEADER_STARTS = ("<|", "to=")
 class ChannelParser:
     """Splits text into reasoning and answer as it arrives. A call is in the answer, with the head of `HARMONY`."""
 
+    is_over = False  # another header may always come
+
     def __init__(self) -> None:
         self._header: str | None = ""  # None inside a message's body
         self._is_reasoning = False

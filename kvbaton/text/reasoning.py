@@ -67,6 +67,11 @@ class ReasoningParser:
         self._after_tag = state is Thinking.UNDER_WAY
         self._unwrapper = _Unwrapper(form.answer_head, form.answer_end) if form.answer_end else None
 
+    @property
+    def is_over(self) -> bool:
+        """Whether all further text is the answer, just as it comes."""
+        return self._state is Thinking.OVER and not self._after_tag and self._unwrapper is None
+
     def feed(self, text: str, last: bool) -> tuple[str, str]:
         """Return the new reasoning and the new answer."""
         if self._state is Thinking.POSSIBLE:

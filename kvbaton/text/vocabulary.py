@@ -128,14 +128,18 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, hidden_ids: Collection[int], prompt: Sequence[int] = ()) -> None:
         self._vocabulary = vocabulary
         self._hidden_ids = hidden_ids
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = b""  # the start of a character
         for token_id in prompt[-_MAX_UNFINISHED_BYTES:]:  # a prompt given as ids may end inside a character
             self.feed(token_id)
 
     def feed(self, token_id: int) -> str:
         if token_id in self._hidden_ids:
             return ""
-        return self._decoder.decode(self._vocabulary.token_bytes(token_id))
+        data = self._unfinished + self._vocabulary.token_bytes(token_id)
+        text, num_used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[num_used:]
+        return text
 
     def flush(self) -> str:
-        return self._decoder.decode(b"", final=True)
+        data, self._unfinished = self._unfinished, b""
+        return data.decode(errors="replace")

@@ -89,6 +89,9 @@ def generate(runner, samplings):
         for event in worker.report().events:
             if isinstance(event, messages.Produced):
                 outputs[event.sequence_id].append(event.update.token_id)
+            if isinstance(event, messages.Decoded):
+                for sequence_id, token_id in zip(event.sequence_ids, event.token_ids, strict=True):
+                    outputs[sequence_id].append(token_id)
     return outputs, num_ahead
 
 

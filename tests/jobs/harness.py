@@ -8,13 +8,13 @@ from functools import cached_property
 
 import httpx
 import openai
-import uvicorn
 from openai.types import Batch
 
 from kvbaton import Client
 from kvbaton.cluster.head.records import MemoryRecords
 from kvbaton.jobs import add_jobs
 from kvbaton.server.app import create_app
+from kvbaton.server.http_server import create_server
 from tests.server.harness import ScriptedService, ScriptedStream, until
 
 MAX_BATCH = 4
@@ -53,7 +53,7 @@ class Head:
         listener = socket.create_server(("127.0.0.1", port))
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
-        self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="on"))
+        self._server = create_server(app, log_config=None, lifespan="on")
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
         until(lambda: self._server.started)

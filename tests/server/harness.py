@@ -10,7 +10,6 @@ import time
 
 import httpx
 import openai
-import uvicorn
 from msgspec.structs import replace
 
 from kvbaton.cluster.head.records import MemoryRecords
@@ -20,6 +19,7 @@ from kvbaton.engine.errors import ConfigError
 from kvbaton.engine.request import Finish, Logprobs, Trace, Update
 from kvbaton.engine.sampling.grammar import Grammars
 from kvbaton.server.app import create_app
+from kvbaton.server.http_server import create_server
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USER = [{"role": "user", "content": "Hello"}]
@@ -40,9 +40,15 @@ def logprobs_of(token_id, count):
 class ScriptedStream:
     def __init__(self, service, request):
         self.service, self.request, self.closed = service, request, False
+        self._updates = (update async for updates in self for update in updates)
 
     def close(self):
         self.closed = True
+
+    async def follow(self, take):
+        async for update in self._updates:
+            if not take(update):
+                return
 
     async def __aiter__(self):
         """As the router does, this gives the trace with the first update alone."""
@@ -154,7 +160,7 @@ class Served:
     def start(self):
         listener = socket.create_server(("127.0.0.1", self.port))
         self.port = listener.getsockname()[1]
-        self._server = uvicorn.Server(uvicorn.Config(self.app, log_config=None, access_log=False, lifespan="off"))
+        self._server = create_server(self.app, log_config=None, lifespan="off")
 
         async def serve():
             self._loop = asyncio.get_running_loop()

@@ -28,8 +28,8 @@ class Reply:
     def response(self, choices, progress):
         return {"reply": choices[0].text, "length": progress.usage().num_output_tokens}
 
-    def events(self, index, deltas, progress):
-        return "".join(f"event: text\ndata: {delta.text}\n\n" for delta in deltas if delta.text).encode()
+    def events(self, index, delta, progress):
+        return f"event: text\ndata: {delta.text}\n\n".encode() if delta.text else b""
 
     def closing_events(self, progress):
         return f"event: end\ndata: {progress.trace(0).link}\n\n".encode()

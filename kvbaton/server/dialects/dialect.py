@@ -49,8 +49,8 @@ class Renderer(Protocol):
     def response(self, choices: Sequence[Delta], progress: Progress) -> Json:
         """The unstreamed response, from each choice's joined deltas. This may be called in a thread."""
 
-    def events(self, index: int, deltas: Sequence[Delta], progress: Progress) -> bytes:
-        """The server-sent events for the next tokens of one choice, with a delta for each. This is the hot path."""
+    def events(self, index: int, delta: Delta, progress: Progress) -> bytes:
+        """The server-sent events for the next token of one choice. This is the hot path."""
 
     def closing_events(self, progress: Progress) -> bytes:
         """The end of a stream whose choices have all finished."""

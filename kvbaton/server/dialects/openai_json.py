@@ -45,6 +45,7 @@ class OpenAiRenderer(ABC):
         self._response_envelope: Json = envelope | {"object": self.response_object}
         self._chunk_envelope: Json = envelope | {"object": self.chunk_object}
         self._begun_choices: set[int] = set()
+        self._around_text: dict[int, tuple[bytes, bytes]] = {}  # the rest of a plain token's event, by choice
 
     @abstractmethod
     def whole_choice(self, index: int, delta: Delta) -> Json:
@@ -101,22 +102,32 @@ class OpenAiRenderer(ABC):
             "kvbaton": trace_json(progress.trace(0)),
         }
 
-    def events(self, index: int, deltas: Sequence[Delta], progress: Progress) -> bytes:
+    def events(self, index: int, delta: Delta, progress: Progress) -> bytes:
         """One chunk for each token, with or without text."""
+        around_text = self._around_text.get(index)
+        if around_text and not (delta.finish or delta.reasoning or delta.calls or delta.scores):
+            return msgspec.json.encode(delta.text).join(around_text)
+
         first = index not in self._begun_choices
-        self._begun_choices.add(index)
-        chunks = []
-        for delta in deltas:
-            chunks.append(self._chunk_envelope | {"choices": [self.chunk_choice(index, delta, first)]})
-            first = False
+        if first:
+            self._begin_choice(index)
+        chunk = self._chunk(index, delta, first)
         if self._stream_options.continuous_usage_stats:
-            usage = progress.usage()  # as of the last chunk
-            for chunk, delta in zip(reversed(chunks), reversed(deltas), strict=True):
-                chunk["usage"] = _usage_json(usage)
-                usage = usage._replace(num_output_tokens=usage.num_output_tokens - len(delta.token_ids))
-        if deltas[-1].finish:
-            chunks[-1]["kvbaton"] = trace_json(progress.trace(index))
-        return b"".join(map(_event, chunks))
+            chunk["usage"] = _usage_json(progress.usage())
+        if delta.finish:
+            chunk["kvbaton"] = trace_json(progress.trace(index))
+        return _event(chunk)
+
+    def _begin_choice(self, index: int) -> None:
+        """If the choice's later chunks will mostly differ in their text alone, write the rest of them now."""
+        self._begun_choices.add(index)
+        if not (self._return_token_ids or self._stream_options.continuous_usage_stats):
+            # The text is a chunk's last string, so no id or name of the user's can be taken for it.
+            before, _, after = _event(self._chunk(index, Delta("*"), first=False)).rpartition(b'"*"')
+            self._around_text[index] = (before, after)
+
+    def _chunk(self, index: int, delta: Delta, first: bool) -> Json:
+        return self._chunk_envelope | {"choices": [self.chunk_choice(index, delta, first)]}
 
     def closing_events(self, progress: Progress) -> bytes:
         if self._stream_options.include_usage:

@@ -73,15 +73,14 @@ class PartsRenderer(ABC):
             self.parts.append(Part(0, Kind.TEXT))
         return self.whole(answer, progress)
 
-    def events(self, index: int, deltas: Sequence[Delta], progress: Progress) -> bytes:
+    def events(self, index: int, delta: Delta, progress: Progress) -> bytes:
         events = [] if self.deltas else self.began(progress)
-        self.deltas += deltas
-        for delta in deltas:
-            for kind, tool_name, piece in _pieces(delta):
-                if not self.parts or self.parts[-1].kind is not kind or tool_name is not None:
-                    events += self._next_part(kind, tool_name)
-                self.parts[-1].pieces.append(piece)
-                events += self.grew(self.parts[-1], piece)
+        self.deltas.append(delta)
+        for kind, tool_name, piece in _pieces(delta):
+            if not self.parts or self.parts[-1].kind is not kind or tool_name is not None:
+                events += self._next_part(kind, tool_name)
+            self.parts[-1].pieces.append(piece)
+            events += self.grew(self.parts[-1], piece)
         return self.encode(events)
 
     def closing_events(self, progress: Progress) -> bytes:
