@@ -17,6 +17,7 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
 from itertools import count
+from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,13 +39,14 @@ from kvbaton.transfer.fetch.messages import StartTransfer
 from kvbaton.transfer.io.connection import Address
 from kvbaton.transfer.io.framing import Frames, frame
 
+SPAWN = multiprocessing.get_context("spawn")
 HOST, SECRET = "127.0.0.1", b"benchmark"
 NUM_WORKERS, STEP_S = 8, 0.05
 PROMPT_TOKENS, ANSWER_TOKENS, MAX_POSITIONS = 1000, 200, 8192
 # The router's runs. An H100 is estimated to make 12,500 tokens a second at this batch, so 24 make 300,000.
 NUM_CARDS, BATCH, CARD_STEP_S = 24, 256, 0.02
 ENDLESS = MAX_POSITIONS - PROMPT_TOKENS  # the `max_tokens` of a stream that outlasts the run
-REQUESTS_PER_S, WINDOW_S = 200, 6
+REQUESTS_PER_S, WINDOW_S = 500, 5
 
 
 # The workers and the users.
@@ -61,7 +63,7 @@ def report_of(event) -> Report:
     return Report([event], WorkerStats(), [], [], [], [])
 
 
-async def work(worker_id: int, port: int, step_s: float) -> None:
+async def work(worker_id: int, port: int, step_s: float, endless_flow: Event) -> None:
     """A real worker whose steps only sleep, and whose transfers take no time.
 
     Endless streams bypass it, as one process could not schedule as many tokens as a router carries.
@@ -93,7 +95,7 @@ async def work(worker_id: int, port: int, step_s: float) -> None:
             worker.absorb(results, 1000 * STEP_S)
         if report := worker.report():
             writer.write(frame(report))
-        if endless_ids:
+        if endless_ids and endless_flow.is_set():
             first = 1000 + next(tokens) % 20_000
             writer.write(frame(report_of(Decoded(endless_ids, list(range(first, first + len(endless_ids)))))))
 
@@ -109,9 +111,11 @@ async def ask(port: int, fields: dict, number: int) -> None:
         writer.close()
 
 
-def drive(router_port: int, num_workers: int, step_s: float, http_port: int, fields: dict, num_users: int) -> None:
+def drive(
+    router_port: int, num_workers: int, step_s: float, endless_flow: Event, http_port: int, fields: dict, num_users: int
+) -> None:
     async def both():
-        workers = (work(worker_id, router_port, step_s) for worker_id in range(num_workers))
+        workers = (work(worker_id, router_port, step_s, endless_flow) for worker_id in range(num_workers))
         await asyncio.gather(*workers, *(ask(http_port, fields, number) for number in range(num_users)))
 
     uvloop.run(both())
@@ -145,6 +149,7 @@ class Bench:
         self.client = client
         self._config = client.info.config
         self._step_s = step_s
+        self.endless_flow = SPAWN.Event()  # endless streams get tokens only while it is set
         self._processes: list[multiprocessing.Process] = []
 
     @asynccontextmanager
@@ -155,7 +160,9 @@ class Bench:
             self._spawn(route, self._config, for_workers, for_front_ends)
             await self.client.connected.wait()
             router_port = for_workers.getsockname()[1]
-            self._spawn(drive, router_port, self._config.workers, self._step_s, http_port, fields, num_users)
+            self._spawn(
+                drive, router_port, self._config.workers, self._step_s, self.endless_flow, http_port, fields, num_users
+            )
             await self.until(lambda status: self.client.info.ready)
             yield self
         finally:
@@ -196,7 +203,7 @@ class Bench:
         return Spent(totals["output_tokens"], totals["requests"], totals["blocks_moved"], *cpu_s)
 
     def _spawn(self, target, *arguments) -> None:
-        self._processes.append(multiprocessing.get_context("spawn").Process(target=target, args=arguments, daemon=True))
+        self._processes.append(SPAWN.Process(target=target, args=arguments, daemon=True))
         self._processes[-1].start()
 
 
@@ -233,7 +240,7 @@ class Sink(HeadClient):
 
 
 async def measure_router(num_workers: int) -> None:
-    """A token's cost, among endless streams. Then a request's, as what short ones add to that."""
+    """A token's cost, among endless streams. Then a request's, while those stay open and get no tokens."""
     config = Config.parse({"model": "none", "workers": num_workers, "ratio": "colocated", "local_prefill": "never"})
     bench = Bench(Sink(config, number=0), step_s=CARD_STEP_S * max(1, num_workers / NUM_CARDS))
     stem = tuple(random.choices(range(1000, 30_000), k=PROMPT_TOKENS - 1))
@@ -248,6 +255,7 @@ async def measure_router(num_workers: int) -> None:
 
     async with bench.running():
         with bench.head_on_its_own_core():
+            bench.endless_flow.set()
             for _ in range(BATCH):
                 await asyncio.gather(*(begin(ENDLESS) for _ in range(num_workers)))
             streams = await bench.spent_in(WINDOW_S)
@@ -256,16 +264,18 @@ async def measure_router(num_workers: int) -> None:
                 f"router, {num_workers} workers at {streams.num_tokens / WINDOW_S:,.0f} tokens/s: a token takes "
                 f"{token_s * 1e6:.2f} us, so a core carries {1 / token_s:,.0f} a second"
             )
+            bench.endless_flow.clear()
             sending = asyncio.create_task(send_short_requests())
             for ratio in ("colocated", "1:1"):
                 await bench.client.apply({"ratio": ratio})
                 await asyncio.sleep(1)
-                both = await bench.spent_in(WINDOW_S)
-                assert not sending.done() and bool(both.num_blocks_moved) == (ratio != "colocated")
-                request_s = (both.head_s - token_s * both.num_tokens) / both.num_requests
+                short = await bench.spent_in(WINDOW_S)
+                assert not sending.done() and bool(short.num_blocks_moved) == (ratio != "colocated")
+                request_s = short.head_s / short.num_requests
                 print(
-                    f"  {ratio}: a request takes {request_s * 1e3:.2f} ms, so a core carries {1 / request_s:,.0f} a "
-                    f"second; 300,000 tokens and 1,000 requests take {300_000 * token_s + 1000 * request_s:.0%} of it",
+                    f"  {ratio} at {short.num_requests / WINDOW_S:.0f} requests/s: a request takes "
+                    f"{request_s * 1e3:.2f} ms, so a core carries {1 / request_s:,.0f} a second; "
+                    f"300,000 tokens and 1,000 requests take {300_000 * token_s + 1000 * request_s:.0%} of it",
                     flush=True,
                 )
             sending.cancel()

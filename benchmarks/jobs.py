@@ -1,4 +1,4 @@
-"""Memory of the client and of the head while a large job is uploaded, and then while it runs.
+"""Memory of the client and of the front end while a large job is uploaded, and then while it runs.
 
     python benchmarks/jobs.py [--items 200000] [--system-tokens 2000] [--run-s 30]
 
@@ -15,14 +15,6 @@ from pathlib import Path
 import psutil
 
 from kvbaton import Cluster
-
-
-def find_head(port: int) -> psutil.Process:
-    for process in psutil.Process().children(recursive=True):
-        for connection in process.net_connections():
-            if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
-                return process
-    raise SystemExit(f"no process of the cluster listens on port {port}")
 
 
 class Meter:
@@ -66,7 +58,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Cluster.start(model=options.model, state_dir=folder) as cluster:
         [first] = cluster.client.submit(["Hello"], **settings).results()
         print(f"a prompt has about {first.usage.prompt_tokens} tokens")
-        meter = Meter(client=psutil.Process(), head=find_head(int(cluster.url.rpartition(":")[2])))
+        front_end = psutil.Process(cluster.client.status()["front_ends"][0]["pid"])
+        meter = Meter(client=psutil.Process(), front_end=front_end)
         meter.report("before")
 
         def items() -> Iterator[str]:

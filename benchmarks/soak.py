@@ -58,13 +58,13 @@ def user(client: Client, calls: list[dict], expected: list[list[int]], seed: int
 
 
 def memory_mib() -> tuple[int, int]:
-    """The memory of all the cluster's processes, and of the head, which is never replaced."""
+    """The memory of all the cluster's processes, and of the head and front ends, which are never replaced."""
     total_bytes = 0
     head_bytes = 0
     for process in psutil.Process().children(recursive=True):
         rss = process.memory_info().rss
         total_bytes += rss
-        if " ".join(process.cmdline()).startswith("ray::Head"):
+        if " ".join(process.cmdline()).startswith(("ray::Head", "ray::FrontEnd")):
             head_bytes += rss
     return total_bytes >> 20, head_bytes >> 20
 
@@ -95,7 +95,11 @@ def main() -> None:
             client.set_ratio(next(ratios))
             time.sleep(KILL_EVERY_S / 2 - 0.2)
             victim = rng.choice(client.status()["workers"])
-            print("memory {} MiB, head {} MiB;".format(*memory_mib()), f"killing a {victim['role']} worker", flush=True)
+            print(
+                "memory {} MiB, head and front ends {} MiB;".format(*memory_mib()),
+                f"killing a {victim['role']} worker",
+                flush=True,
+            )
             kills_s.append(time.monotonic())
             os.kill(victim["pid"], signal.SIGKILL)
         results = [result for future in users for result in future.result()]

@@ -4,6 +4,7 @@ With its pipelines, this is the only place that sends a worker commands about a 
 worker for one. Whatever ends an attempt, `end` is what frees its workers.
 """
 
+from collections.abc import MutableSequence
 from itertools import count
 
 from msgspec.structs import replace
@@ -27,7 +28,7 @@ class Attempts:
         self._ids = count(first_id)
         self._states: dict[SequenceId, RequestState] = {}
         # Those whose next token needs only to be kept and passed on, with their requests' ids and tokens.
-        self.steady: dict[SequenceId, tuple[RequestId, list[int]]] = {}
+        self.steady: dict[SequenceId, tuple[RequestId, MutableSequence[int]]] = {}
         # Two kinds that are few, so that no decision has to go through every stream.
         self.not_decoding: dict[SequenceId, RequestState] = {}
         self.replays: dict[SequenceId, RequestState] = {}

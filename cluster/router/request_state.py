@@ -8,6 +8,7 @@ A pass from SENT onwards is an attempt. The router keeps every token that it has
 replay, simply has a longer prompt.
 """
 
+from array import array
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NewType
@@ -70,7 +71,7 @@ class RequestState:
         self.id = id
         self.request = request
         self.priority = priority
-        self.tokens = [*request.prompt, *request.output]
+        self.tokens = array("I", [*request.prompt, *request.output])  # in a list, each would be an object
         self.trace = Trace()
         self.held_update: Update | None = None  # its first token, if that is to go out with the second
         self.attempt: Attempt | None = None  # None while queued

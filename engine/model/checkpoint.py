@@ -1,4 +1,4 @@
-"""Opens a checkpoint in the head: pins its revision, reads its config and tokenizer, and refuses what cannot run.
+"""Opens a checkpoint in a front end: pins its revision, reads its config and tokenizer, and refuses what cannot run.
 
 Only this module and the families import transformers. It downloads no weights.
 """

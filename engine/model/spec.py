@@ -1,4 +1,4 @@
-"""What a checkpoint describes, as plain data. The head works it out once, so workers never import transformers.
+"""What a checkpoint describes, as plain data. A front end works it out once, so workers never import transformers.
 
 A model is a list of layer specs, which say what each layer computes, and a table of the tensors that it computes with.
 Stored KV is named by runtime/fingerprint.py, not by these fields, so a new field that changes KV must be added there.

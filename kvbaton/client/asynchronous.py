@@ -40,7 +40,7 @@ class AsyncClient:
         return [Result.join(pieces) for pieces in choices]
 
     async def stream(self, prompt: Prompt, **settings: Any) -> AsyncGenerator[Piece, None]:
-        """The answer token by token. It survives a restart of the router, and closing it cancels the request."""
+        """The answer token by token. It survives a broken connection, and closing it cancels the request."""
         if settings.get("use_beam_search"):  # no token is certain before the end
             beams = await self._pieces_by_choice(prompt, settings)
             for piece in beams[0]:

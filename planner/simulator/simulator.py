@@ -2,6 +2,7 @@
 
 import gc
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -148,7 +149,7 @@ class _Simulation:
         if len(state.tokens) > len(state.request.prompt) + 1:
             self._held_back.add(arrival)
 
-    def _finish(self, arrival: int, sent_ms: float, output: list[int], error: str | None) -> None:
+    def _finish(self, arrival: int, sent_ms: float, output: Sequence[int], error: str | None) -> None:
         """A simulated token's id is the number of its step."""
         token_times_ms = map(self._clock.step_ends_ms.__getitem__, output)
         times_ms = [sent_ms - self._machine.entry_ms, *token_times_ms]

@@ -4,6 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import psutil
 import pytest
 
@@ -73,3 +74,24 @@ def test_a_stream_and_a_job_outlive_the_router(cluster, client):
     status = at_rest(client, 3)
     assert status["ratio"] == "2:1" and {worker["pid"] for worker in status["workers"]} == pids
     assert client.generate(tokens(5, 500), max_tokens=2).usage.cached_tokens == 496
+
+
+def test_the_openai_package_never_notices_the_router_s_death(cluster, client):
+    settings = {"model": "", "prompt": tokens(6, 100), "max_tokens": 3000, "temperature": 1, "seed": 5, "n": 2}
+    settings["extra_body"] = {"ignore_eos": True}
+
+    def pieces(chunks):
+        choices = [chunk.choices[0] for chunk in chunks]
+        return [[choice.text for choice in choices if choice.index == index] for index in range(2)]
+
+    with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused", max_retries=0) as theirs:
+        expected = pieces(list(theirs.completions.create(**settings, stream=True)))
+        stream = theirs.completions.create(**settings, stream=True)
+        begun = [next(stream) for _ in range(10)]
+        (head,) = titled(process_tree(cluster._daemon.pid), "ray::Head")
+        head.kill()
+        during = theirs.completions.create(**settings | {"max_tokens": 3})
+        assert pieces([*begun, *stream]) == expected
+    assert during.usage.completion_tokens == 6
+    totals = at_rest(client, 3)["totals"]
+    assert (totals["requests"], totals["output_tokens"] < 6000) == (4, True)  # both choices were resumed, part-way

@@ -129,7 +129,10 @@ def test_stop_ends_kvbaton_and_leaves_ray(deployment):
     head = deployment.head
     output = deployment.laptop.run("cd checkout; ray exec configs/ray-hosts.yaml 'kvbaton stop'")
     assert "stopped the cluster at http://127.0.0.1:8000" in output
-    until(lambda: not re.search("kvbaton.daemon|ray::(Head|Rank)", head.run("ps -eww -o args=")), "kvbaton to end")
+    until(
+        lambda: not re.search("kvbaton.daemon|ray::(Head|FrontEnd|Rank)", head.run("ps -eww -o args=")),
+        "kvbaton to end",
+    )
     assert "raylet" in head.run("ps -e")
     assert "no detached cluster is running" in head.run("kvbaton stop")
 

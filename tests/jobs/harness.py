@@ -12,7 +12,7 @@ from openai.types import Batch
 
 from kvbaton import Client
 from kvbaton.cluster.head.records import MemoryRecords
-from kvbaton.jobs import add_jobs
+from kvbaton.jobs import add_jobs, forward_jobs
 from kvbaton.server.app import create_app
 from kvbaton.server.http_server import create_server
 from tests.server.harness import ScriptedService, ScriptedStream, until
@@ -44,12 +44,15 @@ class HeldService(ScriptedService):
 
 
 class Head:
-    def __init__(self, checkpoint, tokenizer, port=0, allowance=float("inf"), **settings):
+    def __init__(self, checkpoint, tokenizer, port=0, allowance=float("inf"), owner_url=None, **settings):
         self.tokenizer, self.service = tokenizer, HeldService(checkpoint)
         self.service.reset(**settings)
         self.service.allowance = allowance
         app = create_app(self.service, MemoryRecords(), checkpoint, tokenizer, created=0)
-        add_jobs(app, checkpoint)
+        if owner_url is None:
+            add_jobs(app, checkpoint)
+        else:
+            forward_jobs(app, checkpoint, owner_url)
         listener = socket.create_server(("127.0.0.1", port))
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"

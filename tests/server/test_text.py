@@ -145,3 +145,12 @@ def test_reasoning_is_kept_apart(servers, variables, said, reasoning, content):
     qwen.say(said)
     message = qwen.both_ways(messages=USER, chat_template_kwargs=variables)["message"]
     assert (message.get("reasoning_content"), message["content"]) == (reasoning, content)
+
+
+@pytest.mark.parametrize("body", [{"prompt": "x"}, {"messages": [{"role": "user", "content": "x"}]}])
+def test_a_prebuilt_chunk_is_the_one_that_would_have_been_built(served, body):
+    served.say('a"*"\\\n\u2028é')
+    prebuilt, built = (served.chunks(**body, request_id='"*"', return_token_ids=ids) for ids in (False, True))
+    for chunk in built:
+        del chunk["choices"][0]["token_ids"]
+    assert [chunk | {"created": 0} for chunk in prebuilt] == [chunk | {"created": 0} for chunk in built]

@@ -55,7 +55,7 @@ def test_a_frozen_rank_fails_the_start(model, tmp_path):
 def test_a_frozen_daemon_fails_the_start(model, tmp_path, monkeypatch):
     monkeypatch.setattr("kvbaton.process.launch._STOP_S", 0.1)
     with starting(tmp_path, model=model) as (daemon, url):
-        processes = eventually(lambda: titled(found := process_tree(daemon.pid), "ray::Head") and found)
+        processes = eventually(lambda: titled(found := process_tree(daemon.pid), "ray::FrontEnd") and found)
         processes[0].suspend()
         with pytest.raises(StartError, match="the cluster's process answered nothing for 6 s"):
             url.result(60)
@@ -64,7 +64,7 @@ def test_a_frozen_daemon_fails_the_start(model, tmp_path, monkeypatch):
 
 def test_slow_downloads_go_on_and_frozen_replacements_are_replaced(model, tmp_path, monkeypatch):
     def stall(file):
-        if file in ("config.json", "model.safetensors"):  # the head's download, and the worker's
+        if file in ("config.json", "model.safetensors"):  # the front end's download, and the worker's
             time.sleep(FROZEN_AFTER_S + 1)
 
     with GatedHub("127.0.0.1", model, "hf_token") as hub:
@@ -78,7 +78,7 @@ def test_slow_downloads_go_on_and_frozen_replacements_are_replaced(model, tmp_pa
             assert {"config.json", "model.safetensors"} <= {file for _, file in hub.downloads}
             expected = client.generate(tokens(1, 20), max_tokens=4, **EXACT).token_ids
 
-            for title in ("ray::Head", "ray::RankActor"):
+            for title in ("ray::FrontEnd", "ray::RankActor"):
                 (first,) = titled(process_tree(daemon.pid), title)
                 first.kill()
                 second = freeze_in_its_imports(daemon, title, besides=[first])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvbaton.cluster.launch.front_ends import num_front_ends_for
 from kvbaton.cluster.launch.resources import ResourceRequest
 from kvbaton.engine.config import Config
 
@@ -23,3 +24,10 @@ def test_workers_that_are_asked_for_share_the_one_gpu_of_an_embedded_ray(setting
     request = request_of(1, **settings)
     assert (request.num_workers, request.shares_gpu, request.memory_share(2)) == (2, True, 0.5)
     assert not request_of(1, embedded=False, **settings).shares_gpu
+
+
+@pytest.mark.parametrize(
+    ("num_cards", "num_cores", "expected"), [(0, 64, 1), (1, 64, 1), (8, 2, 1), (8, 64, 4), (512, 64, 16)]
+)
+def test_front_ends_grow_with_the_cards_as_far_as_the_cores_allow(num_cards, num_cores, expected):
+    assert num_front_ends_for(num_cards, num_cores) == expected
