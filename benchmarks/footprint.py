@@ -1,4 +1,4 @@
-"""What a cluster costs: time from `serve` to a first token, memory, idle CPU, and the gap that a handoff leaves."""
+"""What a cluster costs: time from `serve` to a first token, memory, CPU when idle and for a token, and a handoff's gap."""
 
 import argparse
 import random
@@ -39,6 +39,13 @@ def main() -> None:
             before_s = cpu_s(processes)
             time.sleep(10)
             print(f"idle: {(cpu_s(processes) - before_s) / 10:.1%} of a core")
+
+            around = [process for process in processes if "RankActor" not in " ".join(process.cmdline())]
+            before_s, began_s = cpu_s(around), time.perf_counter()
+            num_tokens = len(list(client.stream("Once upon a time", max_tokens=512, ignore_eos=True)))
+            rate = num_tokens / (time.perf_counter() - began_s)
+            token_ms = 1000 * (cpu_s(around) - before_s) / num_tokens
+            print(f"a lone stream: {rate:.0f} tokens/s, and {token_ms:.2f} ms of CPU for each outside the workers")
 
             for _ in range(3):
                 prompt = [random.randrange(1000, 30000) for _ in range(4096)]

@@ -53,9 +53,8 @@ class HeadServer:
                 return await self.driver.status() | {"front_ends": self._describe_front_ends()}
             case messages.GetLatencies():
                 return await self.driver.latencies()
-            case messages.Apply():
+            case messages.Apply():  # every front end is sent the news before this one is sent the reply
                 await self.driver.apply(msgspec.json.decode(query.changes))
-                await asyncio.sleep(0)  # the news goes out first, so the caller's next request finds it anywhere
                 return None
             case messages.ReadLog():
                 return await self.records.read_log(query.cursor)

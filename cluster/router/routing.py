@@ -206,7 +206,7 @@ class RouteEstimator:
         streams = worker.decode_ms
         if not streams:
             return 0.0
-        elsewhere = self._prompts_under_way.intersection(streams).difference(worker.prefill_ms)
+        elsewhere = (streams.keys() & self._prompts_under_way).difference(worker.prefill_ms)
         delay_ms = own_ms * (len(streams) - len(elsewhere))
         if wait_ms > self._costs.ttft_ms:
             return delay_ms

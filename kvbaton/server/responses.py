@@ -13,7 +13,7 @@ from ..engine.errors import KvbatonError
 from .api import Api
 from .dialects.dialect import Dialect, Parsed
 from .dialects.table import error_json_at
-from .http_server import BodyWriter
+from .http_server import body_writer
 from .stream import GenerationStream
 
 log = logging.getLogger("kvbaton")
@@ -71,12 +71,12 @@ class GenerationResponse(Response):
 
 async def _send_events(stream: GenerationStream, parsed: Parsed, scope: Scope, send: Send) -> None:
     renderer = parsed.renderer
-    write = BodyWriter(scope).write
+    body = body_writer(scope)
 
     async def keep_alive() -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            write(b":\n\n")
+            body.write(b":\n\n")
 
     headers = [
         (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -87,7 +87,7 @@ async def _send_events(stream: GenerationStream, parsed: Parsed, scope: Scope, s
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     heartbeat = asyncio.create_task(keep_alive())
     try:
-        await stream.write_events(write)
+        await stream.write_events(body.write)
         ending = renderer.closing_events(stream)
         if parsed.keep is not None:
             await parsed.keep()
@@ -95,4 +95,5 @@ async def _send_events(stream: GenerationStream, parsed: Parsed, scope: Scope, s
         ending = renderer.error_events(error)
     finally:
         heartbeat.cancel()
+    body.flush()
     await send({"type": "http.response.body", "body": ending})

@@ -76,6 +76,7 @@ def test_a_stream_and_a_job_outlive_the_router(cluster, client):
     assert client.generate(tokens(5, 500), max_tokens=2).usage.cached_tokens == 496
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_openai_package_never_notices_the_router_s_death(cluster, client):
     settings = {"model": "", "prompt": tokens(6, 100), "max_tokens": 3000, "temperature": 1, "seed": 5, "n": 2}
     settings["extra_body"] = {"ignore_eos": True}

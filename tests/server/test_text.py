@@ -154,3 +154,10 @@ def test_a_prebuilt_chunk_is_the_one_that_would_have_been_built(served, body):
     for chunk in built:
         del chunk["choices"][0]["token_ids"]
     assert [chunk | {"created": 0} for chunk in prebuilt] == [chunk | {"created": 0} for chunk in built]
+
+
+def test_tokens_that_are_ready_together_leave_in_one_write(served):
+    served.say("abcdefgh")
+    with served.http.stream("POST", "/v1/completions", json={"prompt": "x", "stream": True}) as response:
+        pieces = list(response.iter_raw())
+    assert [piece.count(b"data: {") for piece in pieces if b"data: {" in piece] == [3, 3, 3]

@@ -13,6 +13,8 @@ import pytest
 from kvbaton import Cluster
 from tests.cluster.conftest import EXACT, eventually, process_tree, titled, tokens
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # completions, in the `openai` package
+
 KEY = {"authorization": "Bearer key"}
 LONG = {"model": "", "prompt": tokens(1, 20), "extra_body": EXACT}
 
