@@ -1,4 +1,4 @@
-"""What a cluster costs: time from `serve` to a first token, memory, CPU when idle and for a token, and a handoff's gap."""
+"""What a cluster costs: the time to start, memory, CPU when idle and for a token, and the gap that a handoff leaves."""
 
 import argparse
 import random

@@ -30,6 +30,7 @@ from .remote import cause_of, ping_of, start_actor_here
 from .supervisor import Backoff
 from .watchdog import Watchdog
 
+HANDOVER_S = 20.0  # for the sockets to pass from the daemon to a front end
 _CHECK_S = 5.0  # the longest that a healthy front end takes to answer `check`. Its death shows at once.
 _EXIT_S = 5.0
 _CARDS_PER_FRONT_END = 2  # docs/scaling.md works this out
@@ -62,7 +63,7 @@ class FrontEnds:
             listen(LOOPBACK, 0, "the port for jobs"),
         ]
         self.port = port_of(self._sockets[0])
-        self._offers = Listener(LOOPBACK, hold_s=config.timeouts.start_s)
+        self._offers = Listener(LOOPBACK, hold_s=HANDOVER_S)
         secret = secrets.token_bytes(32)
         offer_files(self._offers, secret, [FileIO(each.fileno(), closefd=False) for each in self._sockets])
         self._spec = FrontEndSpec(config, Path.cwd(), self._offers.address(secret), int(time.time()))

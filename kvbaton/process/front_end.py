@@ -14,7 +14,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..cluster.head.client import HeadClient
-from ..cluster.launch.front_ends import FrontEndSpec
+from ..cluster.launch.front_ends import HANDOVER_S, FrontEndSpec
+from ..cluster.launch.head_handle import HEAD_SILENCE_S
 from ..cluster.launch.heap import gc_frozen
 from ..cluster.launch.ports import BACKLOG, LOOPBACK, port_of
 from ..engine.errors import StartError
@@ -53,7 +54,10 @@ class FrontEnd:
     async def serve(self, head: Address) -> None:
         """Returns once it takes connections, which is not before a head has told it about the cluster."""
         self._tasks.append(asyncio.create_task(self._head.run(head)))
-        await self._head.connected.wait()
+        try:
+            await asyncio.wait_for(self._head.connected.wait(), HEAD_SILENCE_S)
+        except TimeoutError:
+            raise StartError(f"front end {self._number} found no head in {HEAD_SILENCE_S:g} s") from None
         logging.getLogger("kvbaton").addHandler(self._head.log_handler())
         self._tasks.append(asyncio.create_task(self._server.serve(self._listeners)))
 
@@ -98,7 +102,7 @@ class FrontEnd:
 
 def _fetch_sockets(spec: FrontEndSpec) -> list[socket.socket]:
     sockets = []
-    for file in fetch_files(spec.sockets, Deadline.after(spec.config.timeouts.start_s)):
+    for file in fetch_files(spec.sockets, Deadline.after(HANDOVER_S)):
         with file:
             sockets.append(socket.socket(fileno=os.dup(file.fileno())))
     return sockets
