@@ -1,10 +1,10 @@
-"""The cluster as the HTTP server, jobs and monitoring see it.
+"""The cluster as a front end sees it: the router's `Service`, and the `Records` that all front ends share.
 
-Only immutable data crosses this interface, and every call that needs the router is awaited. So nothing above depends on
-the router being in the same process. Use a `Service` and its streams from one event loop.
+Only immutable data crosses these interfaces, and every call that needs the head is awaited. So nothing above depends on
+which process the head is. Use them and their streams from one event loop.
 """
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ from ..engine.request import Request, Update
 class ClusterInfo:
     """What a front end must know for each request, as of one moment."""
 
-    config: Config  # the settings in force, with live changes
+    config: Config  # a front end has the one that it started with, so only `status` tells of live keys
     ready: bool  # whether requests can be served
     max_model_len: int | None  # the most tokens in prompt and output together; None until a worker has joined
     batch_capacity: int  # the sum of the workers' `max_batch`
@@ -38,13 +38,36 @@ class LatencyHistograms:
     gap: Histogram
 
 
+@dataclass(frozen=True)
+class LogLine:
+    time: float  # seconds since the epoch
+    level: str
+    message: str
+
+
+@dataclass(frozen=True)
+class LogExcerpt:
+    lines: list[LogLine]
+    missed: int  # lines that were dropped before they were asked for
+    cursor: str  # asks for what follows these lines
+
+
+@dataclass(frozen=True)
+class StoredResponse:
+    """Both parts are JSON, which only a front end reads."""
+
+    body: bytes
+    history: bytes = b""  # all the items that led to it
+
+
 class UpdateStream(Protocol):
-    """One request under way. Its updates wait here, so a slow reader holds up nobody."""
+    """One request under way. Its first update has the trace, and a later one has it again if it has changed."""
 
-    def __aiter__(self) -> AsyncIterator[list[Update]]:
-        """Yield all the updates that have arrived since the last time, until the one with `finish`.
+    async def follow(self, take: Callable[[Update], bool]) -> None:
+        """Pass each update to `take` as it arrives, until that returns False or raises. It must by the last one.
 
-        The first update has the request's trace, and a later one has it again if it has changed.
+        `take` runs among other streams' updates, so it has to be quick, and must not call the service or `close`.
+        Updates that nobody has taken wait for the next call.
         """
 
     def close(self) -> None:
@@ -56,7 +79,7 @@ class Service(Protocol):
     def info(self) -> ClusterInfo:
         """The latest snapshot. Reading it never waits."""
 
-    async def open(self, requests: Sequence[Request]) -> list[UpdateStream]:
+    async def open(self, requests: Sequence[Request]) -> Sequence[UpdateStream]:
         """Start all of the requests or none: raises RequestError, OverloadedError or UnavailableError.
 
         A call that is cancelled leaves no request running, since its caller gets no stream to close. Background
@@ -73,3 +96,17 @@ class Service(Protocol):
 
         Raises ConfigError, changing nothing, for any other key, or for an adapter that cannot be served.
         """
+
+
+class Records(Protocol):
+    """What is remembered for all front ends alike, until the head restarts."""
+
+    async def read_log(self, cursor: str) -> LogExcerpt: ...
+
+    async def store_response(self, response_id: str, response: StoredResponse) -> None:
+        """The least recently used leave to make room."""
+
+    async def find_response(self, response_id: str, with_history: bool) -> StoredResponse | None: ...
+
+    async def delete_response(self, response_id: str) -> bool:
+        """Returns whether it was there."""

@@ -1,4 +1,4 @@
-"""A cluster's first start: waits for nodes, starts the head and the workers, and returns their `Supervisor`.
+"""A cluster's first start: waits for nodes, starts the front ends, the head and the workers.
 
 Any failure here is a StartError, and nothing is tried again. Every wait ends: one for nodes after `timeouts.start_s`,
 and one for a process when that process stops answering.
@@ -18,12 +18,15 @@ from pathlib import Path
 import ray
 from ray.exceptions import RayError
 
+from ...engine import host
 from ...engine.config import Config, num_prefill_workers
 from ...engine.errors import StartError
 from ...engine.step import RunnerInfo, WorkerId
 from ...transfer.io.connection import Address
 from .actors import WorkerActors
+from .front_ends import FrontEnds, num_front_ends_for
 from .head_handle import HeadHandle, HeadSpec
+from .ports import LOOPBACK
 from .rank_actor import NodeInfo
 from .remote import cause_of
 from .resources import ResourceRequest, requests_of, shortfall_of
@@ -35,8 +38,10 @@ _NODES_POLL_S = 0.5
 _REMIND_S = 15.0
 
 
-async def start_cluster(config: Config, head_class: type, environment: Mapping[str, str], embedded: bool) -> Supervisor:
-    """Returns once every worker serves.
+async def start_cluster(
+    config: Config, head_class: type, front_ends: FrontEnds, environment: Mapping[str, str], embedded: bool
+) -> Supervisor:
+    """Returns once every front end and every worker serves.
 
     `environment` is set in every actor. It is an argument to them, as Ray would log a runtime environment.
     """
@@ -44,15 +49,19 @@ async def start_cluster(config: Config, head_class: type, environment: Mapping[s
     if not config.has_pools:
         config = config.model_copy(update={"workers": config.workers or requests[0].num_workers})
     router = Address(ray.util.get_node_ip_address(), port=0, secret=secrets.token_bytes(32))
-    head = HeadHandle(head_class, HeadSpec(config, router, config.server.port, Path.cwd()), environment)
+    for_front_ends = Address(LOOPBACK, port=0, secret=secrets.token_bytes(32))
+    head = HeadHandle(head_class, HeadSpec(config, router, for_front_ends, Path.cwd()), environment)
+    most_gpus = sum(request.most_gpus for request in requests)
+    num_front_ends = config.server.processes or num_front_ends_for(most_gpus, host.num_cores())
     each_request = [request for request in requests for _ in range(request.num_workers)]
     workers = [WorkerActors(WorkerId(index), request, config.timeouts) for index, request in enumerate(each_request)]
     try:
-        await _start_processes(head, workers, environment, embedded)
+        await _start_processes(front_ends, head, workers, environment, embedded)
         nodes = [node for worker in workers for node in worker.nodes]
         by_pool = {request.pool_name: request for request in requests}
         spec = WorkerSpec(by_pool, environment, _best_common_vector_path(nodes), embedded)
-        infos = await asyncio.gather(*(spec.load(worker, head.spec, workers) for worker in workers))
+        loading = asyncio.gather(*(spec.load(worker, head.spec, workers) for worker in workers))
+        infos, _ = await asyncio.gather(loading, front_ends.serve(head.spec.front_ends, num_front_ends))
         fingerprints = _fingerprints(config, workers, infos)
         _announce(config, requests[0].device, infos, nodes)
         supervisor = Supervisor(head, spec, workers, fingerprints)
@@ -106,9 +115,13 @@ def _requests_of_embedded_ray(config: Config) -> list[ResourceRequest]:
 
 
 async def _start_processes(
-    head: HeadHandle, workers: Sequence[WorkerActors], environment: Mapping[str, str], embedded: bool
+    front_ends: FrontEnds,
+    head: HeadHandle,
+    workers: Sequence[WorkerActors],
+    environment: Mapping[str, str],
+    embedded: bool,
 ) -> None:
-    """All wait for the head, which imports most, so on one machine it gets a core first."""
+    """All wait for the model to be opened, so on one machine that gets a core first."""
     num_at_once = 1 + len(workers)
     if embedded:
         num_at_once = os.cpu_count() or num_at_once
@@ -116,7 +129,7 @@ async def _start_processes(
 
     async def start_head() -> None:
         async with cores:
-            await head.start()
+            await head.start(front_ends.open())
 
     async def place(worker: WorkerActors) -> None:
         async with cores:

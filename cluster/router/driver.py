@@ -6,21 +6,24 @@ suspends before that, so a caller's cancellation never finds one half done.
 
 import asyncio
 import logging
+import math
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from ...engine.config import Config, PoolSizes, gives_key
 from ...engine.errors import ConfigError, StartError, UnavailableError
 from ...engine.model.adapters.adapter import Adapter
-from ...engine.request import Request, Update
+from ...engine.request import PackedUpdate, Request, Update, unpack
 from ...engine.step import WorkerId
 from ...transfer.io.framing import frame
 from ..messages import Hello, Report
-from ..service import ClusterInfo, LatencyHistograms, UpdateStream
+from ..service import ClusterInfo, LatencyHistograms
+from ..updates import UpdateQueue
 from .connection import WorkerConnection
 from .health import TICK_S
 from .latencies import Latencies
@@ -33,6 +36,9 @@ log = logging.getLogger("kvbaton")
 # A beam search has no stream between its steps, so a drain ends only once no token has come for this long.
 _DRAIN_QUIET_MS = 50
 _ADAPTERS_POLL_S = 0.02
+_REJOIN_MS = 1000  # for the other workers, once one has found a restarted router
+
+Reader = Callable[[tuple[int, PackedUpdate]], None]  # takes its own id for a stream, and that stream's next update
 
 # Takes the config's `adapters`. It is slow, and raises StartError.
 OpenAdapters = Callable[[Mapping[str, str]], Mapping[str, Adapter]]
@@ -55,34 +61,21 @@ def _now_ms() -> float:
     return time.monotonic() * 1000
 
 
-class _UpdateStream:
-    """A request's updates on their way to its reader, and what is needed to time them."""
+class _Stream:
+    """Where a request's updates go, and what is needed to time them."""
 
-    def __init__(self, request: Request, close: Callable[[], None]) -> None:
-        self.close = close
+    __slots__ = ("background", "had_first_token", "id", "last_update_ms", "read")
+
+    def __init__(self, id: int, request: Request, read: Reader, resumed: bool, now_ms: float) -> None:
+        self.id = id
+        self.read = read
         self.background = request.background
-        self.had_first_token = request.is_beam_step
-        self.last_update_ms = _now_ms()
-        self._updates: list[Update] = []
-        self._arrived = asyncio.Event()
-
-    def put(self, update: Update) -> None:
-        self._updates.append(update)
-        self._arrived.set()
-
-    async def __aiter__(self) -> AsyncIterator[list[Update]]:
-        while True:
-            await self._arrived.wait()
-            self._arrived.clear()
-            updates = self._updates
-            self._updates = []
-            yield updates
-            if updates[-1].finish:
-                return
+        self.had_first_token = request.is_beam_step or (resumed and bool(request.output))
+        self.last_update_ms = now_ms
 
 
 class RouterDriver:
-    """The cluster's `Service`, and the router's side of the supervisor and of the workers' connections."""
+    """The router's side of the front ends, the supervisor and the workers. In its own process, it is a `Service`."""
 
     def __init__(
         self,
@@ -102,17 +95,18 @@ class RouterDriver:
         self._open_adapters = open_adapters
         self._changing_adapters = asyncio.Lock()
         self._balancer = self._router.balancer
-        # A new cluster takes requests once all its workers have joined, are connected and hold the adapters.
-        # A restarted router does once any has joined.
-        self._num_awaited_workers = self._balancer.num_workers if epoch == 0 else 1
+        self._num_awaited_workers = self._balancer.num_workers
+        self._first_join_ms = math.inf
         self._is_new_cluster = epoch == 0
         self._starting = True
         self._stopping = False
         self._latencies = Latencies()
         self._last_interactive_ms = 0.0  # when an interactive request last got a token
-        self._streams: dict[RequestId, _UpdateStream] = {}
+        self._streams: dict[RequestId, _Stream] = {}
         self._connections: dict[WorkerId, asyncio.Transport] = {}
         self._view_changed = asyncio.Event()
+        self.on_change: Callable[[], None] = lambda: None  # called whenever `info` may have changed
+        self.on_updates: Callable[[], None] = lambda: None  # called once readers have been given some
 
     # The `Service`.
 
@@ -129,19 +123,17 @@ class RouterDriver:
     def ready(self) -> bool:
         return bool(self._router.workers) and not self._starting and not self._stopping
 
-    async def open(self, requests: Sequence[Request]) -> list[UpdateStream]:
-        # A beam search that is under way may finish during a drain.
-        if self._stopping and not all(request.is_beam_step for request in requests):
-            raise UnavailableError("the cluster is stopping")
-        if self._starting:
-            raise UnavailableError("the cluster is starting")
-        streams: list[UpdateStream] = []
-        for request, state in zip(requests, self._router.submit(requests, _now_ms()), strict=True):
-            stream = _UpdateStream(request, partial(self._close, state.id))
-            self._streams[state.id] = stream
-            streams.append(stream)
-        self._flush()
-        return streams
+    async def open(self, requests: Sequence[Request]) -> list[UpdateQueue]:
+        def close(index: int) -> None:
+            self.cancel([request_ids[index]])
+
+        def read(addressed: tuple[int, PackedUpdate]) -> None:
+            index, update = addressed
+            queues[index].put(unpack(update))
+
+        queues = [UpdateQueue(partial(close, index)) for index in range(len(requests))]
+        request_ids = self.submit(dict(enumerate(requests)), read)
+        return queues
 
     async def status(self) -> dict[str, Any]:
         return describe(self._router, self._latencies, _now_ms())
@@ -189,14 +181,36 @@ class RouterDriver:
     def _reconfigure(self, config: Config) -> None:
         self._router.reconfigure(config)
         log.info("now workers %s, ratio %s, %s", self._balancer.num_workers, ratio_asked(self._router), config.slo)
-        self._view_changed.set()
+        self._note_change()
         self._flush()
 
-    def _close(self, request_id: RequestId) -> None:
-        if request_id in self._streams:
-            del self._streams[request_id]
-            self._router.cancel(request_id)
-            self._flush()
+    # For the front ends' connections.
+
+    @property
+    def is_restarting(self) -> bool:
+        return self._starting and not self._is_new_cluster
+
+    def submit(self, streams: Mapping[int, Request], read: Reader, resumed: bool = False) -> list[RequestId]:
+        """Like `open`, for requests under the reader's own ids. `resumed` ones were let in by a predecessor."""
+        requests = list(streams.values())
+        # What is under way may finish during a drain, and a beam search is under way between its steps.
+        if self._stopping and not (resumed or all(request.is_beam_step for request in requests)):
+            raise UnavailableError("the cluster is stopping")
+        if self._starting:
+            raise UnavailableError("the cluster is starting")
+        now_ms = _now_ms()
+        request_ids = [state.id for state in self._router.submit(requests, now_ms, resumed)]
+        for request_id, (stream_id, request) in zip(request_ids, streams.items(), strict=True):
+            self._streams[request_id] = _Stream(stream_id, request, read, resumed, now_ms)
+        self._flush()
+        return request_ids
+
+    def cancel(self, request_ids: Sequence[RequestId]) -> None:
+        """Those that have ended are passed over."""
+        for request_id in request_ids:
+            if self._streams.pop(request_id, None) is not None:
+                self._router.cancel(request_id)
+        self._flush()
 
     # For the head and the supervisor.
 
@@ -234,6 +248,7 @@ class RouterDriver:
     async def drain(self) -> None:
         """Refuse new requests, and give interactive ones until `timeouts.drain_s` to finish. Jobs resume later."""
         self._stopping = True
+        self._note_change()
         deadline_s = time.monotonic() + self._router.config.timeouts.drain_s
         while time.monotonic() < deadline_s:
             await asyncio.sleep(_DRAIN_QUIET_MS / 1000)
@@ -251,8 +266,9 @@ class RouterDriver:
         if joined:
             log.info("worker %d joined: %s, %d KV blocks", hello.worker_id, hello.info.backend, hello.info.num_blocks)
             self._connections[hello.worker_id] = transport
+            self._first_join_ms = min(self._first_join_ms, _now_ms())
             self._end_start_if_ready()
-        self._view_changed.set()
+        self._note_change()
         self._flush()
         return joined
 
@@ -267,11 +283,20 @@ class RouterDriver:
         self._flush()
 
     def _end_start_if_ready(self) -> None:
+        """The start ends once all the workers have joined, are connected and hold the adapters.
+
+        A restarted router waits for that only briefly: just so that the first worker back does not get every stream.
+        """
         have_joined = len(self._router.workers) >= min(self._num_awaited_workers, self._balancer.num_workers)
         are_prepared = self._adapters.are_held(self._adapters.served) and not self._router.is_connecting
-        if have_joined and (are_prepared or not self._is_new_cluster):
+        has_waited_enough = not self._is_new_cluster and _now_ms() > self._first_join_ms + _REJOIN_MS
+        if (have_joined and are_prepared) or has_waited_enough:
             self._starting = False
-            self._view_changed.set()
+            self._note_change()
+
+    def _note_change(self) -> None:
+        self._view_changed.set()
+        self.on_change()
 
     # Carrying out the router's decisions.
 
@@ -293,21 +318,30 @@ class RouterDriver:
                 transport.write(frame(commands))
 
     def _deliver_updates(self, now_ms: float) -> None:
-        for request_id, update in self._router.take_updates():
+        updates = self._router.take_packed_updates()
+        if not updates:
+            return
+        gap_starts_ms = []
+        for request_id, update in updates:
             stream = self._streams[request_id]
-            stream.put(update)
-            if update.finish:
+            stream.read((stream.id, update))
+            if type(update) is Update and update.finish:
                 del self._streams[request_id]
             if stream.background:
                 continue
-            latency = self._latencies.gap if stream.had_first_token else self._latencies.first_token
-            latency.observe(now_ms - stream.last_update_ms, now_ms)
-            stream.had_first_token = True
-            stream.last_update_ms = now_ms
-            self._last_interactive_ms = now_ms
+            if stream.had_first_token:
+                gap_starts_ms.append(stream.last_update_ms)
+            else:
+                stream.had_first_token = True
+                self._latencies.first_token.observe(now_ms - stream.last_update_ms, now_ms)
+            stream.last_update_ms = self._last_interactive_ms = now_ms
+        # Most of a step's streams had their last token together, in the step before.
+        for start_ms, same in groupby(gap_starts_ms):
+            self._latencies.gap.observe(now_ms - start_ms, now_ms, times=len(list(same)))
+        self.on_updates()
 
     def _disconnect_removed_workers(self) -> None:
         if len(self._connections) > len(self._router.workers):
             for worker_id in self._connections.keys() - self._router.workers.keys():
                 self._connections.pop(worker_id).abort()
-            self._view_changed.set()
+            self._note_change()

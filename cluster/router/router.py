@@ -8,7 +8,7 @@ from bisect import insort
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from operator import attrgetter
 from typing import assert_never
 
@@ -18,7 +18,7 @@ from ...engine.config import Config, PoolSizes
 from ...engine.errors import UnavailableError
 from ...engine.kv.keys import key_chain
 from ...engine.model.adapters.adapter import Adapter
-from ...engine.request import Finish, Request, Update
+from ...engine.request import Finish, PackedUpdate, Request, Update, unpack
 from ...engine.scheduling.cost import StepCost
 from ...engine.scheduling.sequence import Priority
 from ...engine.step import RunnerInfo, WorkerId
@@ -86,7 +86,7 @@ class Router:
         self._requests: dict[RequestId, RequestState] = {}
         self._queue: list[RequestState] = []  # those with no attempt, by priority
         self._commands: defaultdict[WorkerId, list[Message]] = defaultdict(list)
-        self._updates: list[tuple[RequestId, Update]] = []
+        self._updates: list[tuple[RequestId, PackedUpdate]] = []
         self._max_positions = config.max_model_len or max_positions
         self._no_workers_s = 0.0
 
@@ -120,21 +120,22 @@ class Router:
         """Whether workers that have joined are still opening their channels."""
         return self._transfers.is_connecting
 
-    def submit(self, requests: Sequence[Request], now_ms: float) -> list[RequestState]:
-        """Queue all of the requests, or raise and queue none."""
+    def submit(self, requests: Sequence[Request], now_ms: float, resumed: bool = False) -> list[RequestState]:
+        """Queue all of the requests, or raise and queue none. `resumed` ones have passed a predecessor's limits."""
         max_model_len = self.max_model_len
         for request in requests:
             check_length(request, max_model_len, limited_by_pool=max_model_len < self._max_positions)
             if request.adapter is not None:
                 self.adapters.admit(request.adapter)
-        check_queue(requests, self._requests.values(), self.config.limits)
+        if not resumed:
+            check_queue(requests, chain(self._queue, self._attempts.not_decoding.values()), self.config.limits)
 
         states = []
         forks: defaultdict[tuple[tuple[int, ...], str, str | None], list[RequestState]] = defaultdict(list)
         for request in requests:
             request_id = RequestId(next(self._request_ids))
-            chain = key_chain(self._key_root, request, self._info.block_size)
-            state = RequestState(request_id, request, self._priority_of(request, now_ms), chain, now_ms)
+            keys = key_chain(self._key_root, request, self._info.block_size)
+            state = RequestState(request_id, request, self._priority_of(request, now_ms), keys, now_ms)
             if request.forks:
                 state.siblings = forks[request.prompt, request.cache_salt, request.adapter]
                 state.siblings.append(state)
@@ -162,7 +163,7 @@ class Router:
         long_prefill = self.config.long_prefill == "auto"
         workers = self.workers.values()
         for state, route in route_queue(
-            list(self._queue), self._attempts.states(), workers, self._costs, local_prefill, long_prefill
+            list(self._queue), self._attempts.replays.values(), workers, self._costs, local_prefill, long_prefill
         ):
             self._queue.remove(state)
             attempt = self._attempts.begin(state, route, self._costs)
@@ -212,6 +213,9 @@ class Router:
         return commands
 
     def take_updates(self) -> list[tuple[RequestId, Update]]:
+        return [(request_id, unpack(update)) for request_id, update in self.take_packed_updates()]
+
+    def take_packed_updates(self) -> list[tuple[RequestId, PackedUpdate]]:
         updates, self._updates = self._updates, []
         return updates
 
@@ -229,6 +233,8 @@ class Router:
         worker.index.update(report)
         for event in report.events:
             match event:
+                case messages.Decoded():
+                    self._pass_on(event, now_ms)
                 case messages.Produced() | messages.Admitted() | messages.Computed() | messages.Received():
                     self._advance(event, now_ms)
                 case messages.StageFailed():
@@ -251,6 +257,19 @@ class Router:
                 case _:
                     assert_never(event)
 
+    def _pass_on(self, event: messages.Decoded, now_ms: float) -> None:
+        """Every token of the cluster comes through this loop, so one of a steady stream touches as little as it can."""
+        steady = self._attempts.steady
+        for sequence_id, token_id in zip(event.sequence_ids, event.token_ids, strict=True):
+            stream = steady.get(sequence_id)
+            if stream is None:
+                self._advance(messages.Produced(sequence_id, Update(token_id)), now_ms)
+                continue
+            request_id, tokens = stream
+            tokens.append(token_id)
+            self._updates.append((request_id, token_id))
+            self.totals.output_tokens += 1
+
     def _advance(self, event: messages.SequenceEvent, now_ms: float) -> None:
         state = self._attempts.get(event.sequence_id)
         if state is None:  # it is a helper's, or late
@@ -267,6 +286,8 @@ class Router:
                     self.totals.output_tokens += 1
                 self._attempts.produced(state, event.update, now_ms)
                 deliver(state, event.update)
+                if state.is_decoding and state.held_update is None:
+                    self._attempts.steady[event.sequence_id] = (state.id, state.tokens)
             case messages.Admitted():
                 self._attempts.admitted(state, event.num_cached_tokens, self._costs, now_ms)
             case messages.Computed():

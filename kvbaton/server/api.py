@@ -7,7 +7,7 @@ import asyncio
 import json
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -66,7 +66,7 @@ class Api:
     @asynccontextmanager
     async def open(self, parsed: Parsed, *, background: bool = False) -> AsyncIterator[GenerationStream]:
         """Start all of the generation's requests or none, and cancel what is left of them on the way out."""
-        generation, renderer = parsed
+        generation = parsed.generation
         vocabulary = self._preprocessor.vocabulary
         choices = [Choice(generation, index, vocabulary) for index in range(len(generation.requests))]
         if resumed_ids := generation.requests[0].output:  # only a generation with one choice can be resumed
@@ -74,7 +74,7 @@ class Api:
 
         streams = await self._start(generation, background)
         # Nothing may be awaited before the `try`, or a cancellation would leave the streams with no owner.
-        stream = GenerationStream(generation, renderer, choices, streams)
+        stream = GenerationStream(generation, parsed.renderer, choices, streams)
         try:
             yield stream
         finally:
@@ -85,7 +85,7 @@ class Api:
         pool = next(pool for max_bytes, pool in self._pools.items() if num_bytes <= max_bytes)
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
-    async def _start(self, generation: Generation, background: bool) -> list[UpdateStream]:
+    async def _start(self, generation: Generation, background: bool) -> Sequence[UpdateStream]:
         requests = [replace(request, background=background) for request in generation.requests]
         if generation.beam_search is None:
             return await self._service.open(requests)

@@ -11,8 +11,9 @@ from starlette.types import Receive, Scope, Send
 
 from ..engine.errors import KvbatonError
 from .api import Api
-from .dialects.dialect import Dialect, Renderer
+from .dialects.dialect import Dialect, Parsed
 from .dialects.table import error_json_at
+from .http_server import body_writer
 from .stream import GenerationStream
 
 log = logging.getLogger("kvbaton")
@@ -60,20 +61,22 @@ class GenerationResponse(Response):
         parsed = await self._api.read(self._raw, self._dialect.parse)
         async with self._api.open(parsed) as stream:
             if parsed.renderer.streamed:
-                await _send_events(stream, parsed.renderer, send)
+                await _send_events(stream, parsed, scope, send)
             else:
                 response = JsonResponse(await stream.whole(), headers={"X-Request-Id": parsed.renderer.id})
+                if parsed.keep is not None:
+                    await parsed.keep()
                 await response(scope, receive, send)
 
 
-async def _send_events(stream: GenerationStream, renderer: Renderer, send: Send) -> None:
-    async def write(data: bytes, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": data, "more_body": more})
+async def _send_events(stream: GenerationStream, parsed: Parsed, scope: Scope, send: Send) -> None:
+    renderer = parsed.renderer
+    body = body_writer(scope)
 
     async def keep_alive() -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            await write(b":\n\n")
+            body.write(b":\n\n")
 
     headers = [
         (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -84,10 +87,13 @@ async def _send_events(stream: GenerationStream, renderer: Renderer, send: Send)
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     heartbeat = asyncio.create_task(keep_alive())
     try:
-        await stream.write_events(write)
+        await stream.write_events(body.write)
         ending = renderer.closing_events(stream)
+        if parsed.keep is not None:
+            await parsed.keep()
     except KvbatonError as error:
         ending = renderer.error_events(error)
     finally:
         heartbeat.cancel()
-    await write(ending, more=False)
+    body.flush()
+    await send({"type": "http.response.body", "body": ending})

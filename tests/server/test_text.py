@@ -145,3 +145,19 @@ def test_reasoning_is_kept_apart(servers, variables, said, reasoning, content):
     qwen.say(said)
     message = qwen.both_ways(messages=USER, chat_template_kwargs=variables)["message"]
     assert (message.get("reasoning_content"), message["content"]) == (reasoning, content)
+
+
+@pytest.mark.parametrize("body", [{"prompt": "x"}, {"messages": [{"role": "user", "content": "x"}]}])
+def test_a_prebuilt_chunk_is_the_one_that_would_have_been_built(served, body):
+    served.say('a"*"\\\n\u2028é')
+    prebuilt, built = (served.chunks(**body, request_id='"*"', return_token_ids=ids) for ids in (False, True))
+    for chunk in built:
+        del chunk["choices"][0]["token_ids"]
+    assert [chunk | {"created": 0} for chunk in prebuilt] == [chunk | {"created": 0} for chunk in built]
+
+
+def test_tokens_that_are_ready_together_leave_in_one_write(served):
+    served.say("abcdefgh")
+    with served.http.stream("POST", "/v1/completions", json={"prompt": "x", "stream": True}) as response:
+        pieces = list(response.iter_raw())
+    assert [piece.count(b"data: {") for piece in pieces if b"data: {" in piece] == [3, 3, 3]

@@ -1,6 +1,6 @@
 """What a dialect must provide: a parser of its bodies, a renderer of its responses, and the shape of its errors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -49,8 +49,8 @@ class Renderer(Protocol):
     def response(self, choices: Sequence[Delta], progress: Progress) -> Json:
         """The unstreamed response, from each choice's joined deltas. This may be called in a thread."""
 
-    def events(self, index: int, deltas: Sequence[Delta], progress: Progress) -> bytes:
-        """The server-sent events for the next tokens of one choice, with a delta for each. This is the hot path."""
+    def events(self, index: int, delta: Delta, progress: Progress) -> bytes:
+        """The server-sent events for the next token of one choice. This is the hot path."""
 
     def closing_events(self, progress: Progress) -> bytes:
         """The end of a stream whose choices have all finished."""
@@ -64,6 +64,8 @@ class Parsed(NamedTuple):
 
     generation: Generation
     renderer: Renderer
+    # Stores the rendered response. The client gets the end of it only afterwards, so its next request finds it.
+    keep: Callable[[], Awaitable[None]] | None = None
 
 
 @dataclass(frozen=True)

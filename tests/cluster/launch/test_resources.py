@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvbaton.cluster.launch.front_ends import num_front_ends_for
 from kvbaton.cluster.launch.resources import ResourceRequest, requests_of, shortfall_of
 from kvbaton.engine.config import Config
 
@@ -47,3 +48,10 @@ def test_pools_and_stages_fit_or_the_error_says_what_is_missing(settings, missin
     nodes = [H100S, L4S]
     found = shortfall_of(requests_of(Config(model="any", **settings), nodes, embedded=False), nodes)
     assert found is None if missing is None else found.startswith(missing)
+
+
+@pytest.mark.parametrize(
+    ("num_cards", "num_cores", "expected"), [(0, 64, 1), (1, 64, 1), (8, 2, 1), (8, 64, 4), (512, 64, 16)]
+)
+def test_front_ends_grow_with_the_cards_as_far_as_the_cores_allow(num_cards, num_cores, expected):
+    assert num_front_ends_for(num_cards, num_cores) == expected
