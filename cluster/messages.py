@@ -72,6 +72,13 @@ class Release(Message, frozen=True):
     sequence_id: SequenceId
 
 
+class Replicate(Message, frozen=True):
+    """Fetch these blocks into the cache, if nothing else needs the room. There is no answer."""
+
+    source: WorkerId
+    keys: tuple[BlockKey, ...]
+
+
 class RemovePeer(Message, frozen=True):
     """Another worker is gone for good, so the links can unmap its pool."""
 
@@ -89,7 +96,9 @@ class Ping(Message, frozen=True):
         return Slo(ttft_ms=self.ttft_ms, gap_ms=self.gap_ms)
 
 
-Command = Prefill | AdvanceStage | StopStage | Receive | Announce | Release | RemovePeer | Ping | FetchCommand
+Command = (
+    Prefill | AdvanceStage | StopStage | Receive | Announce | Release | Replicate | RemovePeer | Ping | FetchCommand
+)
 
 LinkCommand = StartTransfer | Connect | RemovePeer  # those that the links have to hear of too
 

@@ -212,6 +212,7 @@ class Kv(Section):
     host_memory: SizeOrZero = 0
     disk_path: PathOrName | None = None
     disk_size: SizeOrZero = 0
+    replicate: bool = False
     window: Count | None = None
     sink_tokens: Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)] = 0
 

@@ -23,7 +23,7 @@ class KeyCounter(dict[BlockKey, int]):
 
 
 class PrefixIndex:
-    """One worker's keys. Each query returns the length, in blocks, of the prefix that a sequence could skip."""
+    """One worker's keys. Each `num_` query returns the length, in blocks, of the prefix that a sequence could skip."""
 
     def __init__(self, hello: Hello) -> None:
         self.window = Window(hello.info)
@@ -36,6 +36,9 @@ class PrefixIndex:
         self.pooled.difference_update(report.evicted)
         self.tiered.update(report.saved)
         self.tiered.difference_update(report.lost)
+
+    def has(self, key: BlockKey) -> bool:
+        return key in self.pooled or key in self.tiered
 
     def num_fetchable(self, keys: Sequence[BlockKey]) -> int:
         """The prefix that another worker could fetch from this one now."""

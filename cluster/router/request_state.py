@@ -88,6 +88,10 @@ class RequestState:
         return self._chain.with_tail(self.tokens)
 
     @property
+    def full_keys(self) -> list[BlockKey]:
+        return self._chain.full(self.tokens)
+
+    @property
     def has_output(self) -> bool:
         return len(self.tokens) > len(self.request.prompt)
 

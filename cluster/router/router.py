@@ -34,6 +34,7 @@ from .limits import check_length, check_queue
 from .load import LoadMeter
 from .membership import Membership
 from .recovery import Fail, Replay, recover
+from .replicas import Coverage, Replicas
 from .request_state import RequestId, RequestState
 from .routing import RouteCosts, is_first_gap_at_risk, route_costs
 from .worker_state import WorkerState
@@ -54,6 +55,7 @@ class Totals:
     cached_tokens: int = 0
     output_tokens: int = 0
     blocks_moved: int = 0
+    blocks_replicated: int = 0
     failed_transfers: int = 0
     recomputed_handoffs: int = 0
     replays: int = 0
@@ -81,6 +83,7 @@ class Router:
         self.adapters = Adapters(adapters or {}, self.workers, self._send, first_number=epoch * _IDS_PER_EPOCH)
         self._attempts = Attempts(self._send, first_id=epoch * _IDS_PER_EPOCH)
         self._transfers = TransferCoordinator(self._send, first_number=epoch * _IDS_PER_EPOCH)
+        self._replicas = Replicas(self._send)
 
         self._request_ids = count()
         self._requests: dict[RequestId, RequestState] = {}
@@ -114,6 +117,10 @@ class Router:
     @property
     def idle(self) -> bool:
         return not self._requests and self._transfers.idle
+
+    @property
+    def replica_coverage(self) -> Coverage:
+        return self._replicas.coverage(self._requests.values(), set(self.workers.values()))
 
     @property
     def is_connecting(self) -> bool:
@@ -307,6 +314,9 @@ class Router:
         landed = self._transfers.transfer_done(event, now_ms)
         if landed is None:
             return
+        if landed.sequence_id is None:
+            self.totals.blocks_replicated += landed.num_blocks
+            return
         self.totals.blocks_moved += landed.num_blocks
         state = self._attempts.get(landed.sequence_id)
         if state is not None:
@@ -364,6 +374,9 @@ class Router:
             serving = Counter(worker.pool_name for worker in workers if not worker.draining)
             self.balancer.tick(self.meter.load, self.meter.num_filled, serving)
         self._assign_roles()
+
+        if self.config.kv.replicate:
+            self._replicas.tick(self._requests.values(), self.workers.values())
 
         self.adapters.tick(self._requests.values())
         self._fail_those_with_no_adapter()

@@ -33,6 +33,7 @@ def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, A
         "queued": router.num_queued,
         "workers": [_describe_worker(worker) for worker in workers],
         "links": _describe_links(workers),
+        "replicas": _describe_replicas(router),
         "ttft_ms": latencies.first_token.percentiles(now_ms),
         "gap_ms": latencies.gap.percentiles(now_ms),
         "totals": asdict(router.totals),
@@ -49,6 +50,13 @@ def _describe_adapters(adapters: Mapping[str, Adapter], workers: list[WorkerStat
         }
         for name, adapter in adapters.items()
     ]
+
+
+def _describe_replicas(router: Router) -> dict[str, int] | None:
+    if not router.config.kv.replicate:
+        return None
+    coverage = router.replica_coverage
+    return {"running_tokens": coverage.num_tokens, "covered_tokens": coverage.num_covered}
 
 
 def ratio_asked(router: Router) -> str:

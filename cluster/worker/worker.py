@@ -26,6 +26,7 @@ from ...prefill.stages import Stages
 from ...transfer.fetch.fetcher import Fetcher
 from ...transfer.fetch.link import Endpoint
 from ...transfer.fetch.messages import Connect, FetchEvent, FinishFetch, Pin, StartTransfer
+from ...transfer.fetch.prefetcher import Prefetcher
 from ...transfer.fetch.receiver import Fetched, Receiver
 from ...transfer.fetch.tier import Tier, TierOp, TierResult
 from ...transfer.fetch.tier_index import TierIndex
@@ -71,6 +72,7 @@ class Worker:
         self._fetcher = Fetcher(id, self._pool, self._tiers, self._tell_router)
         self._blocks = BlockManager(self._pool, info, on_written=self._fetcher.save)
         self._receiver = Receiver(self._blocks, self._fetcher, self._tiers)
+        self._prefetcher = Prefetcher(self._blocks, self._fetcher)
         self._stages = Stages(info, self._blocks, self._fetcher, on_failed=self._stage_failed)
 
         self._queues = SequenceQueues()
@@ -272,6 +274,8 @@ class Worker:
                 self._stages.stop(command.sequence_id)
             case messages.Release():
                 self._release(command.sequence_id)
+            case messages.Replicate():
+                self._replicate(command)
             case Pin() | StartTransfer() | FinishFetch() | Connect():
                 self._fetcher.handle(command)
             case messages.RemovePeer():
@@ -314,6 +318,10 @@ class Worker:
         sequence = self._queues.get(sequence_id)
         if sequence is not None:
             self._set_status(sequence, Status.FINISHED)
+
+    def _replicate(self, command: messages.Replicate) -> None:
+        if not self._queues.waiting:  # whatever waits has first call on the pool
+            self._prefetcher.fetch(command.source, command.keys)
 
     def drop_all(self) -> None:
         """The router is gone: end all that it asked for. The cache is kept."""

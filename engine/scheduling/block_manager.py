@@ -50,6 +50,11 @@ class BlockManager:
     def num_admitted(self) -> int:
         return len(self._tables)
 
+    @property
+    def num_spare(self) -> int:
+        """The blocks that neither a handoff nor an admitted sequence's next step may need."""
+        return max(0, self.pool.num_unprotected - len(self._tables) * self._num_groups)
+
     def could_ever_hold(self, sequence: Sequence) -> bool:
         return self._info.max_length is None or sequence.max_slots <= self._info.max_length
 

@@ -126,6 +126,8 @@ def _traffic(status: dict[str, Any]) -> list[str]:
         f"{totals['recomputed_handoffs']:,} handoffs recomputed",
         f"recovery     {totals['lost_workers']:,} workers lost, {totals['replays']:,} requests replayed",
     ]
+    if replicas := status.get("replicas"):
+        lines.append(f"replicas     {replicas['covered_tokens']:,} of {replicas['running_tokens']:,} running tokens")
     return lines
 
 

@@ -28,6 +28,10 @@ class ClusterCollector(Collector):
         for role, num_workers in status["load"].items():
             load.add_metric([role], num_workers)
         yield load
+        if replicas := status["replicas"]:
+            running, covered = replicas["running_tokens"], replicas["covered_tokens"]
+            yield GaugeMetricFamily("kvbaton_running_tokens", "Tokens of the requests that are running.", running)
+            yield GaugeMetricFamily("kvbaton_covered_tokens", "Running tokens that have a replica.", covered)
         for name, count in status["totals"].items():
             meaning = f"{name.replace('_', ' ').capitalize()} since the router started."
             yield CounterMetricFamily(f"kvbaton_{name}", meaning, count)

@@ -23,10 +23,14 @@ FIRST_SEED_WITH_STATES = 2000
 FIRST_SEED_WITH_ADAPTERS = 3000
 FIRST_SEED_WITH_GPUS = 4000
 FIRST_SEED_WITH_POOLS = 5000
+FIRST_SEED_WITH_REPLICAS = 10_000
 
 
 def run(seed):
     rng = random.Random(seed)
+    replicate = seed >= FIRST_SEED_WITH_REPLICAS
+    if replicate:  # it goes with every kind of cluster and of model that an earlier seed can have
+        seed = rng.randrange(FIRST_SEED_WITH_POOLS + 2000)
     info = {
         "num_blocks": rng.choice([6, 8, 12, 24, 64]),
         "block_size": rng.choice([1, 2, 4, 4, 8]),
@@ -62,6 +66,7 @@ def run(seed):
         tiers={tier: rng.choice([2, 20, 500]) for tier in Tier if rng.random() < 0.3},
         **workers(rng, is_quiet, has_stages=seed >= FIRST_SEED_WITH_POOLS),
         local_prefill=rng.choice(["auto", "auto", "never"] if is_quiet else ["auto", "never", "never"]),
+        kv={"replicate": replicate},
         **on_gpus,
     )
     capacity = min(world.info.max_length or 80, 120)

@@ -11,6 +11,7 @@ from kvbaton.engine.scheduling import block_manager
 from kvbaton.engine.scheduling.block_manager import BlockManager
 from kvbaton.transfer.fetch.copies import CopyTable
 from kvbaton.transfer.fetch.fetcher import Fetcher
+from kvbaton.transfer.fetch.prefetcher import Prefetcher
 
 from .scenario import (
     FIRST_SEED_WITH_ADAPTERS,
@@ -19,6 +20,7 @@ from .scenario import (
     FIRST_SEED_WITH_NEIGHBOURS,
     FIRST_SEED_WITH_POOLS,
     FIRST_SEED_WITH_PRIORITIES,
+    FIRST_SEED_WITH_REPLICAS,
     FIRST_SEED_WITH_STATES,
     run,
 )
@@ -34,6 +36,7 @@ from .scenario import (
         *range(FIRST_SEED_WITH_ADAPTERS, FIRST_SEED_WITH_ADAPTERS + 50),
         *range(FIRST_SEED_WITH_GPUS, FIRST_SEED_WITH_GPUS + 60),
         *range(FIRST_SEED_WITH_POOLS, FIRST_SEED_WITH_POOLS + 80),
+        *range(FIRST_SEED_WITH_REPLICAS, FIRST_SEED_WITH_REPLICAS + 80),
     ],
 )
 def test_seed(seed):
@@ -133,6 +136,12 @@ def test_a_step_during_a_transfer_is_caught(monkeypatch):
     monkeypatch.setattr(Turns, "may_step", True)
     seeds = range(FIRST_SEED_WITH_GPUS, FIRST_SEED_WITH_GPUS + 60)
     assert any("a step ran during a transfer" in failure_of(seed) for seed in seeds)
+
+
+def test_a_replica_that_is_cached_though_its_copy_failed_is_caught(monkeypatch):
+    land = Prefetcher._land
+    monkeypatch.setattr(Prefetcher, "_land", lambda self, source, fetch, _: land(self, source, fetch, len(fetch.keys)))
+    assert any(failure_of(seed) for seed in range(FIRST_SEED_WITH_REPLICAS, FIRST_SEED_WITH_REPLICAS + 500))
 
 
 def test_the_seeds_take_every_way_between_statuses(monkeypatch):

@@ -32,7 +32,7 @@ Send = Callable[[WorkerId, Message], None]
 
 
 class Landed(NamedTuple):
-    sequence_id: SequenceId
+    sequence_id: SequenceId | None
     num_blocks: int
 
 
@@ -157,7 +157,8 @@ class TransferCoordinator:
         number = next(self._numbers)
         fetch.num_pinned = len(pinned.blocks)
         fetch.channel = self._channels.use(fetch.pair, number)
-        if not self._channels.is_opening_at(fetch.pair):
+        is_replica = fetch.request.sequence_id is None  # most are of one block, whose time is all latency
+        if not is_replica and not self._channels.is_opening_at(fetch.pair):
             fetch.began_ms = now_ms
         targets = fetch.request.blocks[: fetch.num_pinned]
         outgoing = Transfer(number, fetch.channel.number, self._endpoints[fetch.receiver], pinned.blocks, None)

@@ -77,7 +77,7 @@ class Fetcher:
     def holds(self) -> Iterator[BlockId]:
         return self._copies.holds()
 
-    def start(self, fetch: Fetch, sequence_id: SequenceId, on_copied: OnCopied) -> None:
+    def start(self, fetch: Fetch, sequence_id: SequenceId | None, on_copied: OnCopied) -> None:
         """Begin a fetch. It runs to its end, whatever becomes of the sequence in whose trace it counts."""
         fetch_id = self._new_id()
         self._copies.open(fetch_id, fetch.blocks, on_copied)

@@ -38,7 +38,7 @@ class RequestFetch(Message, frozen=True):
     source: WorkerId
     keys: tuple[BlockKey, ...]
     blocks: tuple[BlockId, ...]
-    sequence_id: SequenceId  # only says whose trace counts the blocks
+    sequence_id: SequenceId | None  # only says whose trace counts the blocks; a replica has none
 
 
 class Pin(Message, frozen=True):
