@@ -19,7 +19,7 @@ _SHORT_FLAGS = {
 }
 _LIST_KEYS = ("served_model_name", "server.cors_origins")
 _PAIRS_KEYS = ("adapters", "prefill.resources", "decode.resources")
-_SWITCH_KEYS = ("server.allow_keyless",)
+_SWITCH_KEYS = ("server.allow_keyless", "kv.replicate")
 
 # Values that vLLM spells differently.
 _SYNONYMS = {

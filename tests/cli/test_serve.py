@@ -68,7 +68,8 @@ def test_every_key_has_a_flag(capsys):
     with pytest.raises(SystemExit):
         main(["serve", "--help"])
     words = set(capsys.readouterr().out.replace(",", " ").split())
-    assert key_types().keys() - words <= {"slo", "speculation", "kv", "server", "limits", "timeouts"}
+    sections = {"slo", "speculation", "kv", "server", "limits", "timeouts", "prefill", "decode"}
+    assert key_types().keys() - words <= sections
 
 
 @pytest.mark.parametrize(

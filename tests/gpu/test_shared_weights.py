@@ -164,7 +164,8 @@ def test_only_workers_that_share_a_gpu_load_one_after_another(num_gpus, num_work
     log, config = [], Config(model="tiny", workers=num_workers)
 
     class Worker:
-        node_info = SimpleNamespace(num_cores=4)
+        nodes = (SimpleNamespace(num_cores=4),)
+        request = ResourceRequest.of(config, [{"GPU": num_gpus}], embedded=True)
 
         async def join_neighbours(self, workers):
             log.append("join")
@@ -175,7 +176,7 @@ def test_only_workers_that_share_a_gpu_load_one_after_another(num_gpus, num_work
             log.append("loaded")
 
     async def start():
-        spec = WorkerSpec(ResourceRequest.of(config, [{"GPU": num_gpus}], embedded=True), {}, None, embedded=True)
+        spec = WorkerSpec({None: Worker.request}, {}, None, embedded=True)
         workers, head = [Worker() for _ in range(num_workers)], SimpleNamespace(checkpoint=object(), config=config)
         await asyncio.gather(*(spec.load(worker, head, workers) for worker in workers))
 

@@ -60,10 +60,10 @@ def test_a_rank_may_load_for_longer_than_a_step(model, monkeypatch):
     """Without `kv.memory`, the ranks also wait for each other to agree on the pool's size."""
     step_s, load_runner = 2, rank.load_runner
 
-    def load_slowly(checkpoint, config, placement, allocate):
+    def load_slowly(checkpoint, config, placement, *others):
         if placement.group.rank == 1:
             time.sleep(step_s + 1)
-        return load_runner(checkpoint, config, placement, allocate)
+        return load_runner(checkpoint, config, placement, *others)
 
     monkeypatch.setattr(rank, "load_runner", load_slowly)
     config = Config.parse({"model": "tiny", "tensor_parallel": 2, "max_batch": 1, "timeouts": {"step_s": step_s}})

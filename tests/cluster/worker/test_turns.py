@@ -4,7 +4,7 @@ import asyncio
 import re
 from itertools import count
 
-from kvbaton.cluster.worker import rank
+from kvbaton.cluster.worker import meeting, rank
 from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.request import Request
 from kvbaton.transfer.links.memory import PoolMemory
@@ -16,7 +16,7 @@ LETTERS = {"collective": "c", "launch": "(", "end": ")"}
 
 
 def test_all_ranks_launch_collectives_and_transfers_in_one_order_and_never_together(model, machine, monkeypatch):  # noqa: F811
-    join_group, gpus, logs = rank.join_group, count(), {}
+    join_group, gpus, logs = meeting.join_group, count(), {}
 
     def join_on_next_gpu(rendezvous, *arguments):
         """The collectives run over gloo, and go into the log of the rank's GPU."""
@@ -28,7 +28,7 @@ def test_all_ranks_launch_collectives_and_transfers_in_one_order_and_never_toget
         group.all_reduce = lambda tensor: (log.append("collective"), all_reduce(tensor))
         return group
 
-    monkeypatch.setattr(rank, "join_group", join_on_next_gpu)
+    monkeypatch.setattr(meeting, "join_group", join_on_next_gpu)
     monkeypatch.setattr(rank, "PoolMemory", lambda device: PoolMemory("cuda"))
 
     async def serve():
