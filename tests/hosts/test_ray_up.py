@@ -161,7 +161,7 @@ def test_too_small_a_ray_says_what_is_missing(deployment):
     def refusal(device, num_workers):
         settings = f"{{model: tests/gated, timeouts: {{start_s: 0.1}}, device: {device}, workers: {num_workers}}}"
         (deployment.head.home / f"{device}.yaml").write_text(settings)
-        return deployment.head.run(f"kvbaton serve {device}.yaml --address auto --detach", status=1)
+        return deployment.head.run(f"kvbaton serve {device}.yaml --address auto --detach --port 0", status=1)
 
     with ThreadPoolExecutor() as threads:
         cpus, gpus = threads.map(refusal, ("cpu", "cuda"), (5, 3))
