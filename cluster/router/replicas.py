@@ -1,22 +1,29 @@
 """`kv.replicate`: has each running request's full blocks cached on a second worker, its holder.
 
 A replica is an ordinary cache entry, which a replay finds by key. So nothing here needs an answer or an end: each tick
-asks for what the holders' indexes lack. A copy that failed, or a block that was evicted, is simply asked for again.
+asks for what the holders' indexes lack. A block that was evicted, or whose copy failed, is simply asked for again.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from functools import partial
 from itertools import filterfalse
 from typing import NamedTuple
 
+from ...engine.config import Timeouts
 from ...engine.kv.keys import BlockKey, num_blocks_for
-from ...transfer.fetch.coordinator import Send
+from ...transfer.fetch.channels import Pair
+from ...transfer.fetch.coordinator import Send, TransferCoordinator
 from ..messages import Replicate
 from .request_state import RequestId, RequestState
 from .worker_state import WorkerState
 
 _POOL_SHARE = 0.5  # of the blocks that a holder's own requests leave; the rest are for its prefix cache
 _TOKENS_PER_COPY = 4096  # at most, as a handoff may have to wait behind it
+# A failing transfer can hold up its source for a whole timeout. So its pair then makes no replica for this many.
+_REST_TIMEOUTS = 10
+
+_Room = dict[WorkerState, int]  # the blocks that each worker can still give to replicas
 
 
 class Coverage(NamedTuple):
@@ -25,13 +32,16 @@ class Coverage(NamedTuple):
 
 
 class Replicas:
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, transfers: TransferCoordinator, timeouts: Timeouts) -> None:
         self._send = send
+        self._transfers = transfers
+        self._rest_ms = _REST_TIMEOUTS * timeouts.transfer_s * 1000
         self._holders: dict[RequestId, WorkerState] = {}
 
-    def tick(self, states: Iterable[RequestState], workers: Collection[WorkerState]) -> None:
+    def tick(self, states: Iterable[RequestState], workers: Collection[WorkerState], now_ms: float) -> None:
         """Call every `TICK_S`. Where room is short, it goes to the requests that have most to lose."""
         room = {worker: _room_on(worker) for worker in workers if not worker.draining}
+        resting = self._transfers.pairs_failed_since(now_ms - self._rest_ms)
         earlier_holders, self._holders = self._holders, {}
         lacking: defaultdict[tuple[WorkerState, WorkerState], list[BlockKey]] = defaultdict(list)
 
@@ -41,8 +51,9 @@ class Replicas:
                 continue
             keys = _keys_to_replay_from(state, source)
             holder = earlier_holders.get(state.id)
-            if holder is None or holder is source or room.get(holder, -1) < len(keys):
-                holder = _pick_holder(state, source, room, len(keys))
+            can_hold = partial(_can_hold, source, len(keys), room, resting)
+            if holder is None or not can_hold(holder):
+                holder = max(filter(can_hold, room), key=partial(_merit, state, source, room), default=None)
             if holder is None:
                 continue
             self._holders[state.id] = holder
@@ -82,17 +93,16 @@ def _keys_to_replay_from(state: RequestState, source: WorkerState) -> list[Block
     return list(filter(source.index.pooled.__contains__, keys))
 
 
-def _pick_holder(
-    state: RequestState, source: WorkerState, room: dict[WorkerState, int], num_blocks: int
-) -> WorkerState | None:
-    """One on another node, since neighbours die together. Then the one with most of it: often its prefill worker."""
+def _can_hold(source: WorkerState, num_blocks: int, room: _Room, resting: set[Pair], worker: WorkerState) -> bool:
+    if worker is source or worker not in room:
+        return False
+    return room[worker] >= num_blocks and frozenset((source.id, worker.id)) not in resting
 
-    def merit(worker: WorkerState) -> tuple[bool, int, int]:
-        is_elsewhere = worker.endpoint.node != source.endpoint.node
-        return is_elsewhere, worker.index.num_fetchable(state.full_keys), room[worker]
 
-    able = [worker for worker, num_free in room.items() if worker is not source and num_free >= num_blocks]
-    return max(able, key=merit, default=None)
+def _merit(state: RequestState, source: WorkerState, room: _Room, worker: WorkerState) -> tuple[bool, int, int]:
+    """Another node comes first, since neighbours die together. Then whoever has most: often the prefill worker."""
+    is_elsewhere = worker.endpoint.node != source.endpoint.node
+    return is_elsewhere, worker.index.num_fetchable(state.full_keys), room[worker]
 
 
 def _room_on(worker: WorkerState) -> int:

@@ -83,7 +83,7 @@ class Router:
         self.adapters = Adapters(adapters or {}, self.workers, self._send, first_number=epoch * _IDS_PER_EPOCH)
         self._attempts = Attempts(self._send, first_id=epoch * _IDS_PER_EPOCH)
         self._transfers = TransferCoordinator(self._send, first_number=epoch * _IDS_PER_EPOCH)
-        self._replicas = Replicas(self._send)
+        self._replicas = Replicas(self._send, self._transfers, config.timeouts)
 
         self._request_ids = count()
         self._requests: dict[RequestId, RequestState] = {}
@@ -376,7 +376,7 @@ class Router:
         self._assign_roles()
 
         if self.config.kv.replicate:
-            self._replicas.tick(self._requests.values(), self.workers.values())
+            self._replicas.tick(self._requests.values(), self.workers.values(), now_ms)
 
         self.adapters.tick(self._requests.values())
         self._fail_those_with_no_adapter()

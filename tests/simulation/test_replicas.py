@@ -74,6 +74,20 @@ def test_a_lost_holder_is_replaced_and_costs_the_stream_nothing():
     assert not world.router.totals.replays
 
 
+def test_a_failing_link_is_left_alone_and_does_not_stall_a_worker_that_takes_turns():
+    world = World(info=ROOMY, connect_ms=1, tensor_parallel=2, **REPLICATED)
+    world.run_until(lambda: not world.router.is_connecting)
+    world.loss_rate = 1
+    call = world.submit(prompt(1, 40), 600)
+    world.run_until(lambda: call.last, within_ms=15_000)
+    assert world.router.totals.failed_transfers <= 2  # one transfer, at each of its ends
+
+    world.loss_rate = 0
+    world.run_for(20_000)
+    streaming(world, tag=2)
+    assert world.router.replica_coverage.num_covered > 400
+
+
 def test_a_request_takes_the_whole_of_a_holders_pool_at_once():
     world = World(info={"num_blocks": 400, "chunk_tokens": 256}, long_prefill="never", **REPLICATED)
     streaming(world, max_tokens=300)

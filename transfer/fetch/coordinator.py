@@ -72,6 +72,7 @@ class TransferCoordinator:
         self._connecting: dict[int, _Connecting] = {}  # by the transfer's number
         self._channels = Channels()
         self._price = BlockPrice()
+        self._failed_ms: dict[Pair, float] = {}  # when each pair's transfer last failed
 
     @property
     def block_ms(self) -> float:
@@ -90,6 +91,9 @@ class TransferCoordinator:
         """Call as time passes in which there are requests to route."""
         self._price.age(elapsed_s)
 
+    def pairs_failed_since(self, earliest_ms: float) -> set[Pair]:
+        return {pair for pair, failed_ms in self._failed_ms.items() if failed_ms >= earliest_ms}
+
     # Workers and their channels.
 
     def add_worker(self, worker_id: WorkerId, endpoint: Endpoint) -> None:
@@ -106,6 +110,7 @@ class TransferCoordinator:
         for number, connecting in list(self._connecting.items()):
             if worker_id in connecting.channel.pair:
                 del self._connecting[number]
+        self._failed_ms = {pair: ms for pair, ms in self._failed_ms.items() if worker_id not in pair}
         self._channels.remove_worker(worker_id)
         self._connect_due_pairs()
 
@@ -178,6 +183,7 @@ class TransferCoordinator:
         assert fetch.channel is not None
         self._transfer_over(fetch.channel, done.error)
         if done.error is not None:
+            self._failed_ms[fetch.pair] = now_ms
             self._finish(fetch, num_landed=0)
             return None
         if fetch.began_ms is not None:
