@@ -22,7 +22,7 @@ from kvbaton.server.api import Api
 from tests.adapters import peft_adapter, random_adapter
 
 from .conftest import EXACT, at_rest, eventually, tokens
-from .streams import answers
+from .streams import answers, check_through_preemption_and_a_kill
 from .threads import running
 
 pytestmark = pytest.mark.skipif(not vector_paths(), reason="the native kernels are not built")
@@ -77,17 +77,7 @@ def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(checkpoint, sour
         leaders = []
         settings = {"adapters": sources, "chunk_tokens": 7, "kv": {"block_size": 16, "memory": pool_bytes}}
         async with running(checkpoint, "aa", leaders=leaders, **settings) as (driver, _):
-            assert await answers(driver, requests) == expected
-            status = await driver.status()
-            assert status["totals"]["blocks_moved"] and status["totals"]["cached_tokens"]
-            assert any(worker["preemptions"] for worker in status["workers"])
-
-            again = asyncio.ensure_future(answers(driver, requests))
-            while (await totals(driver))["output_tokens"] < status["totals"]["output_tokens"] + 20:
-                await asyncio.sleep(0)
-            leaders[next(worker["id"] for worker in status["workers"] if worker["role"] == "decode")].stop()
-            assert await again == expected
-            assert (await totals(driver))["replays"]
+            await check_through_preemption_and_a_kill(driver, leaders, requests, expected)
 
     asyncio.run(check())
 

@@ -12,7 +12,7 @@ from kvbaton.engine.runtime.load import vector_paths
 from tests.checkpoints import tiny_checkpoint
 
 from .conftest import tokens
-from .streams import answers
+from .streams import answers, until_preempted
 from .threads import running
 
 pytestmark = pytest.mark.skipif(not vector_paths(), reason="the native kernels are not built")
@@ -66,8 +66,14 @@ def expected(checkpoint):
 def test_cold_and_cached_in_a_batch(checkpoint, expected, nodes, link, settings):
     async def check():
         async with running(checkpoint, nodes, **settings) as (driver, _):
-            assert await answers(driver, REQUESTS) == expected
-            assert await answers(driver, REQUESTS[::-1]) == expected[::-1]
+
+            async def check_answers():
+                assert await answers(driver, REQUESTS) == expected
+                assert await answers(driver, REQUESTS[::-1]) == expected[::-1]
+
+            if "kv" in settings:
+                return await until_preempted(driver, check_answers)
+            await check_answers()
             return await driver.status()
 
     status = asyncio.run(check())

@@ -15,7 +15,7 @@ from tests.checkpoints import EOS_ID
 from tests.families import FAMILIES
 
 from .conftest import tokens
-from .streams import answers
+from .streams import answers, check_through_preemption_and_a_kill
 from .threads import running
 
 pytestmark = pytest.mark.skipif(not vector_paths(), reason="the native kernels are not built")
@@ -44,17 +44,7 @@ def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(saved, family, q
         leaders = []
         settings = {"chunk_tokens": 7, "kv": {"block_size": 16, "memory": pool_bytes}}
         async with running(checkpoint, "aa", leaders=leaders, quantization=quantization, **settings) as (driver, _):
-            assert await answers(driver, REQUESTS) == expected
-            status = await driver.status()
-            assert status["totals"]["blocks_moved"] and status["totals"]["cached_tokens"]
-            assert any(worker["preemptions"] for worker in status["workers"])
-
-            again = asyncio.ensure_future(answers(driver, REQUESTS))
-            while (await driver.status())["totals"]["output_tokens"] < status["totals"]["output_tokens"] + 20:
-                await asyncio.sleep(0)
-            leaders[next(worker["id"] for worker in status["workers"] if worker["role"] == "decode")].stop()
-            assert await again == expected
-            assert (await driver.status())["totals"]["replays"]
+            await check_through_preemption_and_a_kill(driver, leaders, REQUESTS, expected)
 
     asyncio.run(check(asyncio.run(each_alone_and_cold())))
 

@@ -17,7 +17,7 @@ from tests.adapters import random_adapter
 from tests.checkpoints import tiny_checkpoint
 
 from .conftest import tokens
-from .streams import answers
+from .streams import answers, check_through_preemption_and_a_kill
 from .test_families import REQUESTS, SAMPLED
 from .threads import load_worker, running
 
@@ -48,17 +48,7 @@ def test_batch_chunk_handoff_cache_hit_preemption_fork_and_kill(deep):
         leaders = []
         settings = {"chunk_tokens": 7, "pipeline_parallel": 3, "kv": {"block_size": 16, "memory": "72KiB"}}
         async with running(deep, "ab", leaders=leaders, **settings) as (driver, _):
-            assert await answers(driver, requests) == expected
-            status = await driver.status()
-            assert status["totals"]["blocks_moved"] and status["totals"]["cached_tokens"]
-            assert any(worker["preemptions"] for worker in status["workers"])
-
-            again = asyncio.ensure_future(answers(driver, requests))
-            while (await driver.status())["totals"]["output_tokens"] < status["totals"]["output_tokens"] + 20:
-                await asyncio.sleep(0)
-            leaders[next(worker["id"] for worker in status["workers"] if worker["role"] == "decode")].stop()
-            assert await again == expected
-            assert (await driver.status())["totals"]["replays"]
+            await check_through_preemption_and_a_kill(driver, leaders, requests, expected)
 
     asyncio.run(check())
 

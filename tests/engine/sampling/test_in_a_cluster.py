@@ -10,7 +10,7 @@ from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.request import Request, Sampling
 from kvbaton.engine.runtime.load import vector_paths
 from tests.checkpoints import tiny_checkpoint
-from tests.cluster.streams import answers
+from tests.cluster.streams import answers, until_preempted
 from tests.cluster.threads import running
 
 A, B, C = 67, 68, 69  # the letters' ids
@@ -42,9 +42,11 @@ def test_handoff_cache_replay_preemption_and_speculation_change_no_token(tmp_pat
         assert set(expected[3][1::2]) == {A} and set(expected[3][::2]) == {A, B}
 
         async with running(checkpoint, "aa", kv={"block_size": 16, "memory": "96KiB"}) as (driver, _):
-            assert await tokens(driver, REQUESTS) == expected
-            status = await driver.status()
-            assert status["totals"]["blocks_moved"] and any(worker["preemptions"] for worker in status["workers"])
+
+            async def check_answers():
+                assert await tokens(driver, REQUESTS) == expected
+
+            assert (await until_preempted(driver, check_answers))["totals"]["blocks_moved"]
             for cut in 1, 2, 77:
                 replays = [replace(each, output=output[:cut]) for each, output in zip(REQUESTS, expected, strict=True)]
                 assert await tokens(driver, replays) == [output[cut:] for output in expected]
