@@ -4,13 +4,10 @@ import difflib
 import math
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     TypeAdapter,
     ValidationError,
@@ -19,6 +16,19 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from . import vllm_options
+from .config_values import (
+    Amount,
+    AutoCount,
+    Count,
+    PathOrName,
+    Section,
+    Size,
+    SizeOrZero,
+    Text,
+    auto_to_none,
+    lowercase,
+    refuse_bool,
+)
 from .errors import ConfigError
 
 AUTO = "auto"
@@ -28,57 +38,23 @@ PoolName = Literal["prefill", "decode"]
 POOL_NAMES: tuple[PoolName, PoolName] = ("prefill", "decode")
 PoolSizes = Mapping[PoolName | None, int]  # in workers
 LIVE_KEYS = ("workers", "ratio", "slo", "adapters")
-_UNIT_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
-}
-
-
-def _lowercase(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _refuse_bool(value: Any) -> Any:
-    """pydantic would take True for 1."""
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _auto_to_none(value: Any) -> Any:
-    return None if _lowercase(value) == AUTO else value
-
-
-def _path_to_text(value: Any) -> Any:
-    return str(value) if isinstance(value, PurePath) else value
-
-
-def _parse_size(value: Any) -> Any:
-    if not isinstance(value, str):
-        return _refuse_bool(value)
-    match = re.fullmatch(r"(?P<number>\d+(?:\.\d+)?)\s*(?P<unit>[a-z]*)", _lowercase(value))
-    if match is None or match["unit"] not in _UNIT_BYTES:
-        raise ValueError("should be a size such as 512MiB or 2GB")
-    return int(float(match["number"]) * _UNIT_BYTES[match["unit"]])
+_CHECKPOINT_METHODS = ("awq", "gptq", "compressed-tensors", "mxfp4")  # which vLLM takes as `quantization`
 
 
 def _parse_quantization(value: Any) -> Any:
-    value = _lowercase(value)
-    if isinstance(value, str) and value.startswith(
-        ("awq", "gptq", "compressed-tensors", "mxfp4")
-    ):  # as vLLM takes them
+    value = lowercase(value)
+    if isinstance(value, str) and value.startswith(_CHECKPOINT_METHODS):
         raise ValueError("names a checkpoint's own method, which 'auto' reads from its config.json")
     return value
 
 
 def _parse_batch_invariant(value: Any) -> Any:
     """False asks for nothing, and so leaves invariance where it is free."""
-    return False if _lowercase(value) == AUTO else value
+    return False if lowercase(value) == AUTO else value
 
 
 def _parse_ratio(value: Any) -> Any:
-    value = _lowercase(value)
+    value = lowercase(value)
     if value in (None, COLOCATED, AUTO):
         return value
     match = re.fullmatch(r"(\d+)\s*:\s*(\d+)", value) if isinstance(value, str) else None
@@ -87,34 +63,6 @@ def _parse_ratio(value: Any) -> Any:
         if prefill > 0 and decode > 0:
             return f"{prefill}:{decode}"
     raise ValueError(f"should be '{COLOCATED}', '{AUTO}' or prefill:decode with at least one of each, such as '1:3'")
-
-
-Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_bool)]
-Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_refuse_bool)]
-Size = Annotated[int, Field(gt=0), BeforeValidator(_parse_size)]
-SizeOrZero = Annotated[int, Field(ge=0), BeforeValidator(_parse_size)]
-Text = Annotated[str, Field(min_length=1)]
-PathOrName = Annotated[Text, BeforeValidator(_path_to_text)]
-AutoCount = Annotated[Count | None, BeforeValidator(_auto_to_none)]  # None is `auto`
-
-
-class Section(BaseModel):
-    """A group of keys, which may be written in any letter case. An unknown one is an error."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _lowercase_keys(cls, value: Any) -> Any:
-        if value is None:  # a heading with every line under it commented out
-            return {}
-        if not isinstance(value, Mapping):
-            return value
-        keys = [_lowercase(key) for key in value]
-        for key in keys:
-            if keys.count(key) > 1:
-                raise ValueError(f"gives '{key}' twice")
-        return dict(zip(keys, value.values(), strict=True))
 
 
 class WorkerRange(Section):
@@ -201,20 +149,20 @@ class Speculation(Section):
 
     @property
     def draft_model(self) -> str | None:
-        return None if _lowercase(self.draft) == NGRAM else self.draft
+        return None if lowercase(self.draft) == NGRAM else self.draft
 
 
 class Kv(Section):
     block_size: AutoCount = None
-    memory: Annotated[Size | None, BeforeValidator(_auto_to_none)] = None
+    memory: Annotated[Size | None, BeforeValidator(auto_to_none)] = None
     gpu_memory_utilization: Annotated[Amount, Field(le=1)] = 0.9
-    dtype: Annotated[Literal["auto", "fp8", "int8", "int4", "int2"], BeforeValidator(_lowercase)] = "auto"
+    dtype: Annotated[Literal["auto", "fp8", "int8", "int4", "int2"], BeforeValidator(lowercase)] = "auto"
     host_memory: SizeOrZero = 0
     disk_path: PathOrName | None = None
     disk_size: SizeOrZero = 0
     replicate: bool = False
     window: Count | None = None
-    sink_tokens: Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)] = 0
+    sink_tokens: Annotated[int, Field(ge=0), BeforeValidator(refuse_bool)] = 0
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:
@@ -227,7 +175,7 @@ class Kv(Section):
 
 class Server(Section):
     host: Text = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_bool)] = 8000  # 0 takes any free port
+    port: Annotated[int, Field(ge=0, le=65535), BeforeValidator(refuse_bool)] = 8000  # 0 takes any free port
     processes: AutoCount = None  # front ends
     api_key: Text | None = Field(default=None, repr=False)
     admin_key: Text | None = Field(default=None, repr=False)
@@ -264,10 +212,10 @@ class Config(Section):
     adapters: Annotated[dict[str, PathOrName], BeforeValidator(_parse_adapters)] = Field(default_factory=dict)
     workers: Workers = None
     ratio: Annotated[str | None, BeforeValidator(_parse_ratio)] = None
-    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_lowercase)] = "auto"
-    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_lowercase)] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(lowercase)] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(lowercase)] = "auto"
     quantization: Annotated[Literal["auto", "int8", "int4", "fp8"], BeforeValidator(_parse_quantization)] = "auto"
-    attention: Annotated[Literal["auto", "flash-attn", "flash-attn-4", "triton"], BeforeValidator(_lowercase)] = "auto"
+    attention: Annotated[Literal["auto", "flash-attn", "flash-attn-4", "triton"], BeforeValidator(lowercase)] = "auto"
     batch_invariant: Annotated[bool, BeforeValidator(_parse_batch_invariant)] = False
     tensor_parallel: Count = 1
     pipeline_parallel: Count = 1
@@ -276,9 +224,9 @@ class Config(Section):
     max_model_len: AutoCount = None
     max_batch: AutoCount = None
     chunk_tokens: AutoCount = None
-    local_prefill: Annotated[Literal["auto", "never"], BeforeValidator(_lowercase)] = "auto"
-    long_prefill: Annotated[Literal["auto", "never"], BeforeValidator(_lowercase)] = "auto"
-    cores: Annotated[Literal["shared", "divided"], BeforeValidator(_lowercase)] = "shared"
+    local_prefill: Annotated[Literal["auto", "never"], BeforeValidator(lowercase)] = "auto"
+    long_prefill: Annotated[Literal["auto", "never"], BeforeValidator(lowercase)] = "auto"
+    cores: Annotated[Literal["shared", "divided"], BeforeValidator(lowercase)] = "shared"
     slo: Slo = Slo()
     speculation: Speculation = Speculation()
     kv: Kv = Kv()
@@ -313,7 +261,7 @@ class Config(Section):
     def changed(self, changes: Mapping[str, Any]) -> Self:
         """This config with live changes. Any other key may be given too, but only with the value that it has."""
         names_in_force = {"model": self.model, "served_model_name": self.served_model_name}
-        given = self.parse(names_in_force | {_lowercase(key): value for key, value in changes.items()})
+        given = self.parse(names_in_force | {lowercase(key): value for key, value in changes.items()})
         old_values = _flatten(self.model_dump())
         new_values = _flatten(given.model_dump(exclude_unset=True))
         changed_keys = [key for key, value in new_values.items() if value != old_values.get(key)]
@@ -436,7 +384,7 @@ class Config(Section):
 
 def gives_key(settings: Mapping[str, Any], key: str) -> bool:
     """Whether the settings have this key, in any letter case."""
-    return key in map(_lowercase, settings)
+    return key in map(lowercase, settings)
 
 
 def num_prefill_workers(ratio: str | None, num_workers: int) -> int:

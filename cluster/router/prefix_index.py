@@ -56,7 +56,7 @@ class PrefixIndex:
         return key in self.pooled or key in self.expected
 
     def _can_load(self, key: BlockKey) -> bool:
-        return key in self.tiered or key in self.pooled or key in self.expected
+        return self.has(key) or key in self.expected
 
     def _longest_hit(self, keys: Sequence[BlockKey], has: Callable[[BlockKey], bool]) -> int:
         if not self.window.hits_any_prefix:
