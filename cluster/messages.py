@@ -199,6 +199,7 @@ class WorkerStats(Struct, frozen=True, array_like=True):
     num_preemptions: int = 0
     tiers: dict[Tier, TierStats] = field(default_factory=dict)
     in_long_step: bool = False  # it was planned with no stream here, so one that comes now may wait for it
+    num_overflow_blocks: int = 0  # in use
 
 
 class Report(Struct, frozen=True, array_like=True):

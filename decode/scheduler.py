@@ -2,14 +2,17 @@
 
 A handoff is admitted as early as possible, so that its blocks move while its prompt is still being computed. A decoding
 sequence that needs a block when none is free preempts the last in priority, which waits to be prefilled again. So the
-first always advances, and a full pool cannot lock up.
+first always advances, and a full pool cannot lock up. For a block of the overflow, only those that hold some are
+preempted.
 
 A worker with several stages has a step in each. A sequence's next token cannot enter the first stage until its last has
 left the last, so the sequences are dealt among those steps.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ..engine.scheduling.block_manager import BlockManager
 from ..engine.scheduling.budget import Budget
@@ -85,7 +88,7 @@ class DecodeScheduler:
     def plan(self, budget: Budget) -> DecodePlan:
         plan = DecodePlan()
         if self._job_item_must_yield():
-            self._preempt_last(plan)
+            self._preempt(self._queues.decode[-1], plan)
         most_rows = math.ceil(len(self._queues.decode) / self._num_stages)
         for sequence in self._queues.decode:  # preemption shortens the queue, but only beyond this point
             if len(plan.sequences) == most_rows:
@@ -98,6 +101,8 @@ class DecodeScheduler:
                 break  # job items only fill the step, though one always runs
             if self._blocks.is_full(sequence):
                 self._make_room_to_grow(sequence, plan)
+                if self._blocks.lacks_overflow(sequence):
+                    continue
                 if not self._blocks.can_grow(sequence):
                     break
                 self._blocks.grow(sequence)
@@ -116,9 +121,15 @@ class DecodeScheduler:
 
     def _make_room_to_grow(self, sequence: Sequence, plan: DecodePlan) -> None:
         """Preempt the sequences behind this one, from the last, until it can grow or none is left."""
-        while not self._blocks.can_grow(sequence) and self._queues.decode[-1] is not sequence:
-            self._preempt_last(plan)
+        while not self._blocks.can_grow(sequence):
+            behind: Iterator[Sequence] = takewhile(lambda other: other is not sequence, reversed(self._queues.decode))
+            if self._blocks.lacks_overflow(sequence):
+                behind = filter(self._blocks.holds_overflow, behind)
+            last = next(behind, None)
+            if last is None:
+                return
+            self._preempt(last, plan)
 
-    def _preempt_last(self, plan: DecodePlan) -> None:
-        self._set_status(self._queues.decode[-1], Status.WAITING)
+    def _preempt(self, sequence: Sequence, plan: DecodePlan) -> None:
+        self._set_status(sequence, Status.WAITING)
         plan.num_preempted += 1

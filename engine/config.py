@@ -163,6 +163,7 @@ class Kv(Section):
     replicate: bool = False
     window: Count | None = None
     sink_tokens: Annotated[int, Field(ge=0), BeforeValidator(refuse_bool)] = 0
+    sparse_tokens: Count | None = None
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:
@@ -170,6 +171,10 @@ class Kv(Section):
             raise ValueError("needs both disk_path and disk_size, or neither")
         if self.sink_tokens and not self.window:
             raise ValueError("has sink_tokens, which mean nothing without a window")
+        if self.sparse_tokens and self.window:
+            raise ValueError("has both sparse_tokens and window, which each choose what a token reads: remove either")
+        if self.sparse_tokens and self.dtype != "auto":
+            raise ValueError(f"has sparse_tokens, which cannot sketch keys of dtype {self.dtype}: remove either")
         return self
 
 

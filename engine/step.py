@@ -1,7 +1,7 @@
 """The plain data that passes between a worker's schedulers and its runner, and the runner's contract."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, NewType, Protocol
+from typing import Literal, NamedTuple, NewType, Protocol
 
 from msgspec import Struct
 
@@ -61,6 +61,13 @@ class StageChunk(Struct, frozen=True):
     residual_blocks: tuple[BlockId, ...]  # `RunnerInfo.num_residual_blocks` for each block that the row writes
 
 
+class SparseRow(NamedTuple):
+    """What a row needs under `kv.sparse_tokens`. All of its tokens are on one side of `first_position`."""
+
+    first_position: int  # of the sequence's tokens that attend sparsely
+    num_sketched: int  # the leading blocks whose sketches the runner has made, in the sequence's earlier rows
+
+
 class Row(Struct, frozen=True):
     """One sequence's share of a step: a chunk of its prompt, or one token to decode.
 
@@ -93,6 +100,7 @@ class Row(Struct, frozen=True):
     # The sequence has kept its table since its last row. That has only grown, or lost blocks that left their window, so
     # a runner that remembers it need read only the new entries.
     continues: bool = False
+    sparse: SparseRow | None = None
 
 
 class StepPlan(Struct, frozen=True):
@@ -123,6 +131,14 @@ class RowResult(Struct, frozen=True):
     draft: DraftResult | None = None
 
 
+class OverflowPlan(NamedTuple):
+    """The part of a tier that holds what a context has beyond the pool. Its blocks' ids follow the pool's."""
+
+    tier: Literal["host", "disk"]
+    first_index: int  # of a table. From there on, the first group's blocks are in the overflow
+    num_blocks: int
+
+
 class RunnerInfo(Struct, frozen=True):
     """What a loaded runner settled on, with every `auto` of the config resolved."""
 
@@ -150,6 +166,8 @@ class RunnerInfo(Struct, frozen=True):
     num_stages: int = 1  # that each step passes through in turn. With several, a step's cost is that of one
     kv_kind: bytes = b""  # equal on two workers exactly when their blocks differ only in how ranks divide them
     block_slice: BlockSlice | None = None  # what this rank's blocks hold
+    overflow: OverflowPlan | None = None
+    sparse_tokens: int | None = None  # that a generated token reads, in whole blocks
 
     @property
     def shares_cores(self) -> bool:
@@ -169,16 +187,22 @@ class RunnerInfo(Struct, frozen=True):
 
     @property
     def max_length(self) -> int | None:
-        """The longest sequence that the pool can run. None if it can run any, as the window fits."""
+        """The longest sequence that the pool and its overflow can run. None if they can run any, as the window fits."""
+        if self.overflow is not None:
+            return (self.overflow.first_index + self.overflow.num_blocks) * self.block_size
         if self.window is not None:
             num_sink_blocks = num_blocks_for(self.sink_tokens, self.block_size)
             num_window_blocks = num_blocks_for(self.window - 1, self.block_size)
             if num_sink_blocks + num_window_blocks < self.num_blocks:
                 return None
-        if self.num_state_blocks:  # it holds a snapshot while it copies that
-            return (self.num_blocks - 2 * self.num_state_blocks) * self.block_size
-        beside_windows = self.num_blocks - (self.num_groups - 1) * self.num_moving_blocks
-        return max(self.num_blocks // self.num_groups, beside_windows) * self.block_size
+        if self.num_state_blocks:
+            return self.num_full_blocks * self.block_size
+        return max(self.num_blocks // self.num_groups, self.num_full_blocks) * self.block_size
+
+    @property
+    def num_full_blocks(self) -> int:
+        """What one long sequence's first group can have of the pool, beside its windows, its state and a snapshot."""
+        return self.num_blocks - (self.num_groups - 1) * self.num_moving_blocks - 2 * self.num_state_blocks
 
 
 class Runner(Protocol):

@@ -50,6 +50,7 @@ class Attempts:
             route,
             state.remainder(),
             keys=source.window.in_window(keys, len(state.tokens)),
+            overflow_keys={worker: keys[worker.window.overflow_index :] for worker, _ in route.legs},
             fetches_early=route.hands_off and is_admitted_whole,
         )
         self._make_way(route)
@@ -84,6 +85,7 @@ class Attempts:
             self._release_prompt(attempt)
         decode_worker = attempt.route.decode_worker
         del decode_worker.decode_ms[attempt.id]
+        decode_worker.overflowing.remove(attempt.overflow_keys[decode_worker])
         self._send(decode_worker.id, Release(attempt.id))
         del self._states[attempt.id]
         self.steady.pop(attempt.id, None)
@@ -96,6 +98,8 @@ class Attempts:
             Role.PREFILL: _prefill_ms(state, route.num_cached_tokens, costs),
             Role.DECODE: costs.step_in(route.decode_worker.pool_name).of_row(len(state.tokens), 1),
         }
+        for worker, overflow_keys in attempt.overflow_keys.items():
+            worker.overflowing.add(overflow_keys)
         for worker, role in route.legs:
             worker.pending(role)[attempt.id] = work_ms[role]
             worker.index.expected.add(attempt.keys)
@@ -104,7 +108,7 @@ class Attempts:
                 worker.unfetched(attempt.request.background).add(attempt.keys)
 
     def _release_prompt(self, attempt: Attempt) -> None:
-        """Undo `_charge`, except for `decode_ms`, which lasts until the attempt ends."""
+        """Undo `_charge`, except for what the decode worker has until the attempt ends."""
         del self.not_decoding[attempt.id]
         route = attempt.route
         for worker, role in route.legs:
@@ -113,6 +117,7 @@ class Attempts:
                 continue
             del worker.prefill_ms[attempt.id]
             if route.hands_off:
+                worker.overflowing.remove(attempt.overflow_keys[worker])
                 worker.unfetched(attempt.request.background).remove(attempt.keys)
                 self._send(worker.id, Release(attempt.id))
 

@@ -1,9 +1,9 @@
 """One pass over the router's queue: which requests start now, and on which routes.
 
-Requests go in priority order, and the first that has no route holds up the rest. Four kinds wait without holding up
+Requests go in priority order, and the first that has no route holds up the rest. Five kinds wait without holding up
 anybody: a suspect, for a worker of its own; a replay, while many others are being recomputed; a fork, for the prompt
-that its sibling computes; and one with an adapter, for a worker that holds it. A request that has the queue to itself
-may also get helpers.
+that its sibling computes; one with an adapter, for a worker that holds it; and one that overflows the pool, for room
+in an overflow, though no other that overflows passes it. A request that has the queue to itself may also get helpers.
 """
 
 from collections.abc import Collection, Iterator
@@ -13,7 +13,7 @@ from .recovery import is_suspect
 from .request_state import Attempt, Phase, RequestState
 from .route import Route
 from .routing import RouteCosts, pick_route
-from .worker_state import WorkerState
+from .worker_state import Role, WorkerState
 
 _MAX_REPLAYS_PER_WORKER = 8  # being recomputed at once
 
@@ -31,6 +31,7 @@ def route_queue(
     isolated = {state.attempt.route.decode_worker for state in replays if state.attempt and is_suspect(state)}
     candidates = [worker for worker in workers if not worker.draining and worker not in isolated]
 
+    is_overflow_awaited = False
     for state in queue:
         if not candidates:
             return
@@ -39,6 +40,11 @@ def route_queue(
             continue
         is_replay = state.num_attempts > 0
         sibling = None if is_replay else _running_sibling(state)
+        if sibling is None and _may_overflow(state, able):
+            able = [] if is_overflow_awaited else _with_overflow_for(state, able)
+            if not able:
+                is_overflow_awaited = True
+                continue
         if is_suspect(state):
             worker = min(able, key=lambda candidate: candidate.num_sequences)
             candidates.remove(worker)  # it gets nothing new until it is empty, and the suspect can have it
@@ -66,6 +72,20 @@ def _holding(adapter: str | None, workers: list[WorkerState]) -> list[WorkerStat
     if adapter is None:
         return workers
     return [worker for worker in workers if adapter in worker.adapters]
+
+
+def _may_overflow(state: RequestState, workers: list[WorkerState]) -> bool:
+    if workers[0].info.overflow is None and workers[0].pool_name is None:  # all are alike
+        return False
+    return any(len(state.tokens) > worker.window.overflow_index * worker.info.block_size for worker in workers)
+
+
+def _with_overflow_for(state: RequestState, workers: list[WorkerState]) -> list[WorkerState]:
+    """None, if only prefill workers have room: a long stream on one of those would slow all its prompts."""
+    keys = state.keys
+    with_room = [worker for worker in workers if worker.has_overflow_for(keys)]
+    decoders = {worker for worker in workers if worker.role is not Role.PREFILL}
+    return [] if decoders and decoders.isdisjoint(with_room) else with_room
 
 
 def _running_sibling(state: RequestState) -> Attempt | None:

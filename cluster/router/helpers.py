@@ -44,11 +44,12 @@ def _can_be_pipelined(route: Route, state: RequestState) -> bool:
     """Nobody waits for a job item, scores need every position's last layer, and a window frees blocks on the way.
 
     A recurrent state is not passed from stage to stage, and a worker that has stages of its own is a pipeline already.
+    A sparse token needs sketches in every layer.
     """
     info = route.prefill_worker.info
     if state.request.background or state.request.score_prompt or info.slides or info.num_state_blocks:
         return False
-    if info.num_stages > 1:
+    if info.num_stages > 1 or state.has_lossy_tokens:
         return False
     has_several_chunks = len(state.tokens) - route.num_cached_tokens > info.chunk_tokens
     return has_several_chunks and info.num_residual_blocks > 0
@@ -60,6 +61,8 @@ def _can_be_stage(worker: WorkerState, state: RequestState) -> bool:
         return False
     info = worker.info
     num_blocks = num_blocks_for(len(state.tokens) + GROWTH_TOKENS, info.block_size)
+    if num_blocks > worker.window.overflow_index:
+        return False
     return num_blocks + ring_length(info, num_blocks) * info.num_residual_blocks <= info.num_blocks
 
 

@@ -13,7 +13,11 @@ def check_length(request: Request, max_model_len: int, limited_by_pool: bool) ->
         raise RequestError("a request needs a prompt, and at least one token left to generate")
     if len(request.prompt) + request.max_tokens > max_model_len:
         asked = f"{len(request.prompt)} prompt tokens and {request.max_tokens} output tokens"
-        cause = "; the KV pool holds no more, so raise kv.memory" if limited_by_pool else ""
+        cause = (
+            "; the KV pool holds no more, so raise kv.memory, or set max_model_len and a tier for the rest"
+            if limited_by_pool
+            else ""
+        )
         raise ContextLengthError(f"{asked} exceed the limit of {max_model_len} tokens{cause}")
 
 

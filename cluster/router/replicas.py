@@ -2,6 +2,8 @@
 
 A replica is an ordinary cache entry, which a replay finds by key. So nothing here needs an answer or an end: each tick
 asks for what the holders' indexes lack. A block that was evicted, or whose copy failed, is simply asked for again.
+
+What a context has in an overflow is not replicated, as an overflow has room for only one.
 """
 
 from collections import defaultdict
@@ -42,6 +44,7 @@ class Replicas:
         """Call every `TICK_S`. Where room is short, it goes to the requests that have most to lose."""
         room = {worker: _room_on(worker) for worker in workers if not worker.draining}
         resting = self._transfers.pairs_failed_since(now_ms - self._rest_ms)
+        max_blocks = min((worker.window.overflow_index for worker in workers), default=0)
         earlier_holders, self._holders = self._holders, {}
         lacking: defaultdict[tuple[WorkerState, WorkerState], list[BlockKey]] = defaultdict(list)
 
@@ -49,7 +52,7 @@ class Replicas:
             source = _source_of(state)
             if source is None:
                 continue
-            keys = _keys_to_replay_from(state, source)
+            keys = _keys_to_replay_from(state, source, max_blocks)
             holder = earlier_holders.get(state.id)
             can_hold = partial(_can_hold, source, len(keys), room, resting)
             if holder is None or not can_hold(holder):
@@ -61,9 +64,9 @@ class Replicas:
             lacking[source, holder] += filterfalse(holder.index.has, keys)
 
         for (source, holder), keys in lacking.items():
-            max_blocks = num_blocks_for(_TOKENS_PER_COPY, source.info.block_size)
+            blocks_per_copy = num_blocks_for(_TOKENS_PER_COPY, source.info.block_size)
             if keys:
-                self._send(holder.id, Replicate(source.id, tuple(dict.fromkeys(keys))[:max_blocks]))
+                self._send(holder.id, Replicate(source.id, tuple(dict.fromkeys(keys))[:blocks_per_copy]))
 
     def coverage(self, states: Iterable[RequestState], workers: Collection[WorkerState]) -> Coverage:
         num_tokens = 0
@@ -86,9 +89,9 @@ def _source_of(state: RequestState) -> WorkerState | None:
     return attempt.route.decode_worker
 
 
-def _keys_to_replay_from(state: RequestState, source: WorkerState) -> list[BlockKey]:
+def _keys_to_replay_from(state: RequestState, source: WorkerState, max_blocks: int) -> list[BlockKey]:
     """Those that a replay would read, after the longest prefix that the source can send."""
-    num_blocks = source.index.num_fetchable(state.full_keys)
+    num_blocks = source.index.num_fetchable(state.full_keys[:max_blocks])
     keys = source.window.in_window(state.full_keys[:num_blocks], num_blocks * source.info.block_size)
     return list(filter(source.index.pooled.__contains__, keys))
 

@@ -39,6 +39,7 @@ class Attempt:
     route: Route
     request: Request  # with the output so far
     keys: list[BlockKey]  # of the blocks that attention reads once the prompt is done
+    overflow_keys: dict[WorkerState, list[BlockKey]]  # of the blocks that it holds in each worker's overflow
     fetches_early: bool  # the decode worker fetches while the prefill worker computes
     phase: Phase = Phase.SENT
     handoff_begun: bool = False
@@ -90,6 +91,10 @@ class RequestState:
     @property
     def full_keys(self) -> list[BlockKey]:
         return self._chain.full(self.tokens)
+
+    @property
+    def has_lossy_tokens(self) -> bool:
+        return self._chain.lossy_from is not None and len(self.tokens) > self._chain.lossy_from
 
     @property
     def has_output(self) -> bool:

@@ -141,7 +141,7 @@ class Router:
         forks: defaultdict[tuple[tuple[int, ...], str, str | None], list[RequestState]] = defaultdict(list)
         for request in requests:
             request_id = RequestId(next(self._request_ids))
-            keys = key_chain(self._key_root, request, self._info.block_size)
+            keys = key_chain(self._key_root, request, self._info.block_size, self._info.sparse_tokens)
             state = RequestState(request_id, request, self._priority_of(request, now_ms), keys, now_ms)
             if request.forks:
                 state.siblings = forks[request.prompt, request.cache_salt, request.adapter]

@@ -93,7 +93,19 @@ def _describe_worker(worker: WorkerState) -> dict[str, Any]:
         "max_batch": worker.info.max_batch,
         "block_size": worker.info.block_size,
         "blocks": {"total": worker.info.num_blocks, "used": stats.num_used_blocks, "cached": stats.num_cached_blocks},
+        "overflow": _describe_overflow(worker),
         "tiers": {tier.value: _describe_tier(tier_stats) for tier, tier_stats in stats.tiers.items()},
+    }
+
+
+def _describe_overflow(worker: WorkerState) -> dict[str, Any] | None:
+    plan = worker.info.overflow
+    if plan is None:
+        return None
+    return {
+        "tier": plan.tier,
+        "from_token": plan.first_index * worker.info.block_size,
+        "blocks": {"total": plan.num_blocks, "used": worker.stats.num_overflow_blocks},
     }
 
 

@@ -64,6 +64,7 @@ class WorkerState:
         self.prefill_ms = PendingWork()  # left to compute, for every prompt that it still holds
         self.decode_ms = PendingWork()  # added to each of its steps
         self.last_dispatch = -1  # the id of the latest sequence that it was sent
+        self.overflowing = KeyCounter()  # what the prompts that it has been sent take of its overflow
         self._unfetched_interactive = KeyCounter()
         self._unfetched_background = KeyCounter()
 
@@ -78,12 +79,21 @@ class WorkerState:
         """The blocks that it protects for handoffs, of job items or of interactive requests."""
         return self._unfetched_background if background else self._unfetched_interactive
 
+    def has_overflow_for(self, keys: list[BlockKey]) -> bool:
+        """Whether a prompt with these keys fits the overflow beside the others."""
+        if self.info.overflow is None or not self.overflowing:
+            return True
+        num_new = sum(key not in self.overflowing for key in keys[self.window.overflow_index :])
+        return not num_new or len(self.overflowing) + num_new <= self.info.overflow.num_blocks
+
     def can_protect(self, keys: list[BlockKey], background: bool) -> bool:
         """Whether one more handoff fits without evicting an unfetched one. Job items get only half of the pool."""
         unfetched = self.unfetched(background)
         capacity = self.info.num_blocks
         if background:
             capacity = capacity // 2 - len(self._unfetched_interactive)
+        if self.info.overflow is not None:  # a handoff that fits there is held back by what it takes of the pool alone
+            capacity += len(self.overflowing) + max(0, len(keys) - self.window.overflow_index)
         num_over = len(unfetched) + len(keys) - capacity
         if num_over <= 0 or not unfetched:
             return True

@@ -18,20 +18,23 @@ from ...engine.backends.cuda.weight_memory import SharedWeights
 from ...engine.config import Config, PoolName
 from ...engine.cores import Cores, OwnCores, StageCores
 from ...engine.errors import StartError
+from ...engine.kv.overflow import TierBlocks, plan_overflow
 from ...engine.model.adapters.weights import read_adapter
 from ...engine.model.spec import Checkpoint
 from ...engine.model.weights import WeightReader, fetch_weights
 from ...engine.placement import Placement
-from ...engine.runtime.agreement import from_leader
+from ...engine.runtime.agreement import from_leader, least_of_ranks
 from ...engine.runtime.load import load_runner, settle_gpu_memory
 from ...engine.runtime.probe import probe
+from ...engine.runtime.runner import ModelRunner
 from ...engine.scheduling.cost import CostFit
-from ...engine.step import Runner, RunnerInfo, WorkerId
+from ...engine.step import OverflowPlan, Runner, RunnerInfo, WorkerId
 from ...transfer.io.connection import Address
 from ...transfer.links.memory import PoolMemory
 from ...transfer.links.nccl import check_nccl
 from ...transfer.links.rank_links import RankLinks
 from ...transfer.tiers.folders import claim_number
+from ...transfer.tiers.overflow import open_overflow, reserve_disk
 from ...transfer.tiers.rank_tiers import RankTiers, open_stores
 from .adapters import RankAdapters
 from .driver import WorkerDriver
@@ -115,15 +118,19 @@ def load_rank(
         proposer = load_proposer(checkpoint, config, placement)
     memory = PoolMemory(placement.device)
     runner = load_runner(checkpoint, config, placement, memory.allocate, WeightReader, shared_weights)
-    _check_pool_holds_max_length(config, runner.info)
+    if plan := _plan_overflow(config, runner, placement):
+        runner.attach_overflow(open_overflow(config.kv, plan, runner.pool.shape[1], disk_number, location.rank))
     if placement.device == "cuda":
         settle_gpu_memory(checkpoint, runner, config, placement, shared_weights)
-    stores = open_stores(config, runner.pool, runner.info.fingerprint, disk_number, location.rank, memory.copier)
-    tiers = RankTiers(stores)
+    pool, overflow = runner.pool, runner.overflow
+    fingerprint = runner.info.fingerprint
+    tiers = RankTiers(open_stores(config, pool, fingerprint, disk_number, location.rank, memory.copier, overflow))
+    if overflow is not None:
+        reserve_disk(overflow)
     takes_turns = memory.device == "cuda" and placement.group is not None
     transfer_s = config.timeouts.transfer_s
     links = RankLinks(
-        memory, runner.pool, location.node, location.host, transfer_s, takes_turns, runner.info.block_slice
+        memory, pool, location.node, location.host, transfer_s, takes_turns, runner.info.block_slice, overflow
     )
     group_size = config.tensor_parallel
     read = partial(read_adapter, table=checkpoint.spec.tensors, rank=location.rank % group_size, num_ranks=group_size)
@@ -162,9 +169,14 @@ def _cores(placement: Placement) -> Cores:
     return placement.sharing.cores if placement.sharing else OwnCores()
 
 
-def _check_pool_holds_max_length(config: Config, info: RunnerInfo) -> None:
-    if config.max_model_len and info.max_length is not None and config.max_model_len > info.max_length:
-        raise StartError(f"max_model_len is {config.max_model_len}, but kv.memory holds only {info.max_length} tokens")
+def _plan_overflow(config: Config, runner: ModelRunner, placement: Placement) -> OverflowPlan | None:
+    """The same on every rank, though the blocks of a worker's stages differ in size."""
+    block_bytes = runner.pool.shape[1]
+    tiers: TierBlocks = {
+        "host": least_of_ranks(config.kv.host_memory // block_bytes, placement),
+        "disk": least_of_ranks(config.kv.disk_size // block_bytes, placement),
+    }
+    return plan_overflow(runner.info, config.max_model_len, tiers)
 
 
 def _size_notices(config: Config, info: RunnerInfo, pool_bytes: int, max_positions: int) -> Iterator[str]:
@@ -173,7 +185,11 @@ def _size_notices(config: Config, info: RunnerInfo, pool_bytes: int, max_positio
             f"max_model_len is {info.max_length:,}, as a KV pool holds no more, though the model takes "
             f"{max_positions:,} tokens: raise kv.memory for longer requests"
         )
-    if 0 < config.kv.host_memory <= pool_bytes:
+    if info.overflow is not None:
+        place = "host memory" if info.overflow.tier == "host" else "disk"
+        num_in_pool = info.overflow.first_index * info.block_size
+        yield f"a context's first {num_in_pool:,} tokens lie in the pool, and the rest overflow to {place}"
+    elif 0 < config.kv.host_memory <= pool_bytes:
         yield (
             "kv.host_memory adds little: it mirrors the pool's recent blocks, and is no larger than the pool's "
             f"{pool_bytes / 2**20:,.0f} MiB"

@@ -67,7 +67,7 @@ class Worker:
         self._fit = fit
         self._slo = Slo().per_stage(info.num_stages)
 
-        self._pool = BlockPool(info.num_blocks)
+        self._pool = BlockPool(info.num_blocks, info.overflow.num_blocks if info.overflow else 0)
         self._tiers = TierIndex(tier_contents or {})
         self._fetcher = Fetcher(id, self._pool, self._tiers, self._tell_router)
         self._blocks = BlockManager(self._pool, info, on_written=self._fetcher.save)
@@ -288,7 +288,7 @@ class Worker:
         self._advance_fetches()
 
     def _add_sequence(self, command: messages.Prefill | messages.Receive) -> None:
-        chain = key_chain(self._key_root, command.request, self._info.block_size)
+        chain = key_chain(self._key_root, command.request, self._info.block_size, self._info.sparse_tokens)
         hands_off = isinstance(command, messages.Prefill) and command.hands_off
         sequence = Sequence(command.sequence_id, command.request, command.priority, chain, hands_off)
         if not self._blocks.could_ever_hold(sequence):  # the router checked, but against the pools of that time
@@ -374,6 +374,7 @@ class Worker:
             num_waiting=len(self._queues.waiting),
             num_used_blocks=self._pool.num_used,
             num_cached_blocks=self._pool.num_cached,
+            num_overflow_blocks=self._pool.num_used_in_overflow,
             num_preemptions=self._num_preemptions,
             tiers=self._tiers.stats(),
             in_long_step=not all(step.keeps_gap for step in self._launched),
@@ -413,4 +414,4 @@ class Worker:
 
     @property
     def idle(self) -> bool:
-        return not (self._queues or self._launched or self._pool.num_used)
+        return not (self._queues or self._launched or self._pool.num_used or self._pool.num_used_in_overflow)

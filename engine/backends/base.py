@@ -24,6 +24,7 @@ from ..model.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, GateSpec
 from .batch import Batch
 from .codec import Codec
 from .coded import Coded, Data, widened
+from .overflow import Overflow
 
 Matrix = TypeVar("Matrix")
 Value = TypeVar("Value")
@@ -135,6 +136,9 @@ class Backend(Protocol[Matrix, Value, Step]):
     def attach(self, pool: Tensor, codec: Codec | None) -> None:
         """Keep KV in `pool`, [blocks, block bytes] of uint8, from now on: quantized, or else in the model's dtype."""
 
+    def attach_overflow(self, overflow: Overflow) -> None:
+        """From now on the ids after that pool's name these blocks, until the next `attach`."""
+
     def adapt(self, low_ranks: Mapping[Matrix, LowRank]) -> None:
         """From now on add these, and no others, to the products of those matrices, as `Batch.adapters` says."""
 
@@ -195,7 +199,10 @@ class Backend(Protocol[Matrix, Value, Step]):
         """
 
     def attend(self, step: Step, layer: int, spec: AttentionSpec, queries: Value, sink_logits: Tensor | None) -> Value:
-        """Causal attention over each row's blocks. It reads only the blocks in the spec's window, and the sinks."""
+        """Causal attention over each row's blocks. It reads only the blocks in the spec's window, and the sinks.
+
+        If the spec is sparse, the batch's sparse rows read only the blocks that they choose.
+        """
 
     def keep_outputs(self, step: Step, residual: Value, x: Value) -> tuple[Value, Value]:
         """Both values, with only the tokens in `Batch.outputs`."""

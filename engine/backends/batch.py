@@ -25,6 +25,24 @@ class Carried:
 
 
 @dataclass(frozen=True)
+class SparseRows:
+    """The rows that attend sparsely."""
+
+    are_sparse: Indices  # [rows]
+    unsketched: Indices  # the full blocks of theirs whose sketches each layer is to make, once it has written its KV
+
+    @classmethod
+    def of(cls, batch: "Batch") -> Self | None:
+        are_sparse = np.zeros(len(batch.rows), np.int32)
+        unsketched: set[BlockId] = set()
+        for index, row in enumerate(batch.rows):
+            if row.sparse is not None and row.start >= row.sparse.first_position:
+                are_sparse[index] = True
+                unsketched.update(batch.entries(index, row.sparse.num_sketched)[:: batch.num_groups][:-1])
+        return cls(are_sparse, _array(sorted(unsketched))) if are_sparse.any() else None
+
+
+@dataclass(frozen=True)
 class Batch:
     """Nothing here depends on sample requests, so the ranks of a worker build the same batch."""
 
@@ -43,6 +61,7 @@ class Batch:
     adapters: Indices | None = None  # [rows], if any has one: each row's, counted from 1, or 0 for none
     carried: Carried | None = None  # only for a backend that runs at a depth above 1
     layers: Layers | None = None  # only for a pipeline's stage
+    sparse: SparseRows | None = None
 
     @classmethod
     def of(cls, rows: Sequence[Row], block_size: int, num_groups: int = 1, num_state_blocks: int = 0) -> Self:
@@ -93,6 +112,9 @@ class Batch:
             tables[row, : len(entries)] = entries
         return np.ascontiguousarray(tables.reshape(len(tables), -1, self.num_groups).transpose(2, 0, 1))
 
+    def tokens_of(self, rows: NDArray[np.bool_]) -> NDArray[np.intp]:
+        return np.flatnonzero(rows.repeat(self.counts))
+
     @property
     def token_adapters(self) -> Indices:
         if self.adapters is None:
@@ -108,5 +130,5 @@ def _runs_up_to(ends: Indices, counts: list[int]) -> Indices:
     return np.arange(total, dtype=np.int32) + (ends - _array(list(accumulate(counts)))).repeat(counts)
 
 
-def _array(values: list[int]) -> Indices:
+def _array(values: Sequence[int]) -> Indices:
     return np.fromiter(values, np.int32, len(values))

@@ -18,10 +18,13 @@ from .base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weight
 from .batch import Batch
 from .codec import Codec
 from .coded import widened
+from .layer_kv import KvView, LayerKv
+from .overflow import Overflow
 from .recurrence import recur
 from .rotary import Rotary
 from .routing import route
-from .views import kv_view, states_view
+from .sparse import SparseAttention, SparseStep
+from .views import states_view
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class _Step:
     blocks: Tensor  # [groups, tokens]: where each token's KV goes
     slots: Tensor
     rotations: dict[RopeSpec, _Rotation]
+    sparse: SparseStep | None
 
 
 class ReferenceBackend:
@@ -69,8 +73,8 @@ class ReferenceBackend:
         self._group = group
         self._rotaries = {rope: Rotary(rope, device) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
-        self._kv: list[Tensor] = []  # each layer's, as numbers or as packed codes
-        self._scales = torch.empty(0)
+        self._kv: list[LayerKv] = []
+        self._sparse: SparseAttention | None = None
         self._codec: Codec | None = None
         self._low_ranks: dict[Weight, LowRank] = {}
         self._adapters = torch.empty(0)  # of each token that the step under way still has
@@ -84,11 +88,14 @@ class ReferenceBackend:
     def attach(self, pool: Tensor, codec: Codec | None) -> None:
         self._pool = pool
         self._codec = codec
-        if codec is None:
-            self._kv = [kv_view(pool, self._layout, layer) for layer in range(len(self._layout.layers))]
-        else:
-            codes, self._scales = codec.views(pool)
-            self._kv = [codes[:, place.depth] for place in self._layout.places]
+        self.attach_overflow(None)
+
+    def attach_overflow(self, overflow: Overflow | None) -> None:
+        layout = self._layout
+        self._kv = [LayerKv(layout, self._codec, layer, self._pool, overflow) for layer in range(len(layout.layers))]
+        if layout.sparsity:
+            num_blocks = len(self._pool) + (overflow.plan.num_blocks if overflow else 0)
+            self._sparse = SparseAttention(layout, num_blocks, self.device)
 
     def adapt(self, low_ranks: Mapping[Weight, LowRank]) -> None:
         self._low_ranks = {matrix: low_rank.to(self.device) for matrix, low_rank in low_ranks.items()}
@@ -163,12 +170,11 @@ class ReferenceBackend:
                 values = self.norm(values, Norm(torch.ones_like(norms.key.weight), norms.key.eps))
         rotation = step.rotations[spec.rope]
         kv = torch.stack([rotation.apply(keys), values], dim=1)
-        group, depth, _ = self._layout.places[layer]
+        stored = KvView(kv, None)
         if self._codec is not None:
             codes, scales = self._codec.encode(layer, step.positions, kv)
-            self._scales[step.blocks[group], depth, :, step.slots] = scales
-            kv = self._codec.pack(codes)
-        self._kv[layer][step.blocks[group], :, step.slots] = kv
+            stored = KvView(self._codec.pack(codes), scales)
+        self._kv[layer][step.blocks[self._layout.places[layer].group], :, step.slots] = stored
         return rotation.apply(queries)
 
     def rotate(self, step: _Step, spec: AttentionSpec, queries: Tensor, norm: Norm | None) -> Tensor:
@@ -178,7 +184,7 @@ class ReferenceBackend:
     def append_latent(self, step: _Step, layer: int, spec: AttentionSpec, latents: Tensor, norm: Norm) -> None:
         latent, rotary_dims = latents.tensor_split([spec.value_dim], dim=1)
         keys = self.rotate(step, spec, torch.cat([self.norm(latent, norm), rotary_dims], dim=1), None)
-        self._kv[layer][step.blocks[self._layout.places[layer].group], 0, step.slots] = keys
+        self._kv[layer][step.blocks[self._layout.places[layer].group], 0, step.slots] = KvView(keys, None)
 
     def recur(self, step: _Step, layer: int, recurrence: Recurrence, projections: Tensor, factors: Tensor) -> Tensor:
         pool = states_view(self._pool, self._layout)
@@ -195,7 +201,11 @@ class ReferenceBackend:
         self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor, sink_logits: Tensor | None
     ) -> Tensor:
         attended = [self._attend_row(row, layer, spec, queries[row.tokens], sink_logits) for row in step.rows]
-        return torch.cat(attended).flatten(1)
+        result = torch.cat(attended).flatten(1)
+        if spec.sparse_tokens and self._sparse and step.sparse:
+            kv = self._kv[layer]
+            result[step.sparse.tokens] = self._sparse.attend(step.sparse, layer, spec, kv, queries, sink_logits)
+        return result
 
     def keep_outputs(self, step: _Step, residual: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         self._adapters = self._adapters[step.outputs]
@@ -218,7 +228,7 @@ class ReferenceBackend:
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
         if self._codec is not None:
             return self._codec.lookup(layer, self._pool, blocks)
-        kv = self._kv[layer][self._layout.blocks_of(layer, blocks)]
+        kv = self._kv[layer].in_pool.data[self._layout.blocks_of(layer, blocks)]
         return kv[:, 0].flatten(0, 1), kv[:, -1].flatten(0, 1)
 
     def _prepare(self, batch: Batch) -> _Step:
@@ -238,16 +248,15 @@ class ReferenceBackend:
         rotations = {}
         for rope, rotary in self._rotaries.items():
             rotations[rope] = _Rotation(*rotary.table(positions)[:, None].chunk(2, dim=-1))
-        return _Step(token_ids, positions, outputs, rows, blocks, positions % block_size, rotations)
+        sparse = self._sparse.prepare(batch, batch.sparse) if self._sparse and batch.sparse else None
+        return _Step(token_ids, positions, outputs, rows, blocks, positions % block_size, rotations, sparse)
 
     def _read(self, layer: int, row: _Row, positions: Tensor) -> tuple[Tensor, ...]:
         """The keys, and the values, at some of a row's positions."""
-        group, depth, _ = self._layout.places[layer]
-        blocks, slots = row.blocks[group, positions], row.slots[positions]
-        kv = self._kv[layer][blocks, :, slots]
-        if self._codec is None:
-            return kv[:, 0], kv[:, -1]
-        decoded = self._codec.decode(layer, positions, self._codec.unpack(kv), self._scales[blocks, depth, :, slots])
+        kv = self._kv[layer][row.blocks[self._layout.places[layer].group, positions], :, row.slots[positions]]
+        if self._codec is None or kv.scales is None:
+            return kv.data[:, 0], kv.data[:, -1]
+        decoded = self._codec.decode(layer, positions, self._codec.unpack(kv.data), kv.scales)
         return tuple(part.to(self.residual_dtype) for part in decoded)
 
     def _attend_row(

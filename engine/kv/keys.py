@@ -2,6 +2,9 @@
 
 The chain starts from the cluster's key root, the request's salt and its adapter. Keys are the same in every process,
 and disk caches are found by them, so their encoding never changes.
+
+KV that sparse attention has touched is marked with the setting and with where that began, so it serves only the same
+request again, or its forks.
 """
 
 import hashlib
@@ -10,6 +13,7 @@ from collections.abc import Sequence
 from typing import NewType
 
 from ..request import Request
+from . import sparse
 
 BlockKey = NewType("BlockKey", bytes)
 
@@ -42,20 +46,26 @@ class KeyChain:
         self._root = hashlib.sha256(b"".join(struct.pack("<Q", len(part)) + part for part in parts)).digest()
         self.block_size = block_size
         self._keys: list[BlockKey] = []
+        self.lossy_from: int | None = None  # the first position whose KV is not exact
+        self._lossy_mark = b""
+
+    def mark_lossy(self, position: int, mark: bytes) -> None:
+        """Set apart the keys of the blocks that have a token at that position or later. Call it before any is made."""
+        self.lossy_from = position
+        self._lossy_mark = mark
 
     def full(self, tokens: Sequence[int]) -> list[BlockKey]:
         """The keys of the full blocks. The list is the chain's own: read it, do not change it."""
         size = self.block_size
         for index in range(len(self._keys), len(tokens) // size):
-            self._keys.append(_hash_block(self._parent_of(index), tokens[index * size : (index + 1) * size]))
+            self._keys.append(self._hash(tokens, index, (index + 1) * size))
         return self._keys
 
     def with_tail(self, tokens: Sequence[int]) -> list[BlockKey]:
         """The keys of the full blocks and of the tail. A key includes its token count, so a tail's matches no other."""
         keys = list(self.full(tokens))
-        tail = tokens[len(keys) * self.block_size :]
-        if tail:
-            keys.append(_hash_block(self._parent_of(len(keys)), tail))
+        if len(tokens) % self.block_size:
+            keys.append(self._hash(tokens, len(keys), len(tokens)))
         return keys
 
     def prefix(self, tokens: Sequence[int], end: int) -> BlockKey:
@@ -74,12 +84,19 @@ class KeyChain:
         index, num_tail_tokens = divmod(end, self.block_size)
         if not num_tail_tokens:
             return keys[index - 1]
-        return _hash_block(tail_mark + self._parent_of(index), tokens[end - num_tail_tokens : end])
+        return self._hash(tokens, index, end, tail_mark)
 
-    def _parent_of(self, index: int) -> bytes:
-        return self._keys[index - 1] if index else self._root
+    def _hash(self, tokens: Sequence[int], index: int, end: int, tail_mark: bytes = b"") -> BlockKey:
+        parent = self._keys[index - 1] if index else self._root
+        if self.lossy_from is not None and end > self.lossy_from:
+            parent = self._lossy_mark + parent
+        return _hash_block(tail_mark + parent, tokens[index * self.block_size : end])
 
 
-def key_chain(root: bytes, request: Request, block_size: int) -> KeyChain:
+def key_chain(root: bytes, request: Request, block_size: int, sparse_tokens: int | None) -> KeyChain:
     """The chain of a request's blocks. The router and the workers both come here, so their keys agree."""
-    return KeyChain(root, request.cache_salt, block_size, request.adapter)
+    chain = KeyChain(root, request.cache_salt, block_size, request.adapter)
+    if sparse_tokens is not None:
+        position = sparse.first_sparse_position(len(request.prompt), sparse_tokens)
+        chain.mark_lossy(position, struct.pack("<6s3Q", b"sparse", sparse.VERSION, sparse_tokens, position))
+    return chain

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from ..errors import StartError
 from ..model.shard import Shard
 from ..model.spec import AttentionSpec
+from .sparse import MIN_BLOCKS, Sparsity, sketch_bytes
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 CODE_BITS = {"fp8": 8, "int8": 8, "int4": 4, "int2": 2}
@@ -57,6 +58,11 @@ class KvLayout:
             raise StartError(
                 f"kv.block_size is {self.block_size}, but a block must hold one head's recurrent state: "
                 f"raise it to {least} or more"
+            )
+        if self.sparsity and self.sparsity.num_blocks < MIN_BLOCKS:
+            raise StartError(
+                f"kv.sparse_tokens leaves a token no choice of blocks: raise it to {MIN_BLOCKS * self.block_size} "
+                f"or more, which is {MIN_BLOCKS} of kv.block_size"
             )
 
     @property
@@ -145,6 +151,28 @@ class KvLayout:
     def block_bytes(self) -> int:
         first = self.layers[0]
         return self.block_size * self.block_width * self.layer_bytes(first) // _width(first)
+
+    # Sparse attention.
+
+    @cached_property
+    def sparsity(self) -> Sparsity | None:
+        """The same on every rank, even on one whose own layers are all exact."""
+        sparse_tokens = max(attention.sparse_tokens or 0 for attention in self.shard.model.attentions)
+        return Sparsity.of(sparse_tokens, self.block_size) if sparse_tokens else None
+
+    @cached_property
+    def sketched_layers(self) -> tuple[int, ...]:
+        """Those of `layers` that a sparse attention reads."""
+        shard = self.shard
+        attentions = zip(shard.layers, (layer.attention for layer in shard.layer_specs), strict=True)
+        readers = [index for index, each in attentions if isinstance(each, AttentionSpec) and each.sparse_tokens]
+        return tuple(dict.fromkeys(map(shard.storage_index, readers)))
+
+    @property
+    def sketch_bytes(self) -> int:
+        """Of one block. They lie beside the pool."""
+        layers = [self.layers[layer] for layer in self.sketched_layers]
+        return sum(layer.num_kv_heads * sketch_bytes(layer.head_dim, self.block_size) for layer in layers)
 
     # Recurrent state.
 

@@ -19,7 +19,7 @@ class BlockTable:
 
     blocks: list[BlockId]  # by place, as window.py counts them
     skipped: range  # the indices that have left the window
-    spare: list[BlockId]  # reserved for the full group's later entries, while sliding groups keep the table short
+    spare: list[BlockId]  # the full group's later entries, the last first, while sliding groups keep the table short
     state: list[BlockId]  # of its recurrent state, which it shares with nobody
     snapshots: list[int]  # the positions at which that is to be cached, in rising order
     pending_copies: tuple[BlockCopy, ...] = ()  # of a fork's tail or a snapshot, which the sequence's next step makes

@@ -9,6 +9,7 @@ A recurrent state stands for all the tokens before it, so a prefix is of use onl
 that is cached under the keys of that prefix.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
@@ -29,6 +30,13 @@ class Window:
         self.max_blocks = info.num_blocks  # that one group holds; a longer prompt reuses those that leave the window
         if info.slides:
             self.max_blocks = min(info.num_blocks, info.num_moving_blocks)
+        elif info.overflow is not None:
+            self.max_blocks += info.overflow.num_blocks
+        self.overflow_index = sys.maxsize if info.overflow is None else info.overflow.first_index
+
+    def overflows(self, place: int) -> bool:
+        """Whether the place's block lies in the overflow, and not in the pool."""
+        return place >= self.overflow_index * self.num_groups and place % self.num_groups == 0
 
     def skipped(self, position: int) -> range:
         """The indices at which no token from `position` on reads a sliding group's block."""

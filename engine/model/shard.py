@@ -93,7 +93,7 @@ class Shard:
 
 def as_configured(model: ModelSpec, config: Config) -> ModelSpec:
     """The model that a config's workers run."""
-    model = model.narrowed(config.kv.window, config.kv.sink_tokens)
+    model = model.narrowed(config.kv.window, config.kv.sink_tokens).sparse(config.kv.sparse_tokens)
     model = model.limited(config.max_model_len).quantized(config.quantization)
     if config.has_stages:  # stages would each group their layers differently, yet they share one block table
         return replace(model, groups_layers=False)

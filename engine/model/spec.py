@@ -13,6 +13,8 @@ from ..errors import StartError
 from .formats import Format, Scheme
 from .tensors import TensorTable
 
+_MAX_EXACT_LAYERS = 2  # under `kv.sparse_tokens`
+
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -76,6 +78,7 @@ class AttentionSpec:
     output_gate: bool = False  # the result is multiplied by the sigmoid of one more projection
     reads_kv_of: int | None = None  # an earlier layer. This one then has no keys or values of its own
     latent: LatentSpec | None = None
+    sparse_tokens: int | None = None  # about how many a generated token reads, as kv/sparse.py says; None is all
 
     @property
     def score_divisor(self) -> float:
@@ -246,6 +249,18 @@ class ModelSpec:
             return replace(own, window=min(own.window or window, window), sink_tokens=sink_tokens)
 
         return replace(self, layers=tuple(layer.with_attention(narrow) for layer in self.layers))
+
+    def sparse(self, sparse_tokens: int | None) -> Self:
+        """The model as `kv.sparse_tokens` makes it. The first layers spread their attention widely, and stay exact."""
+        if sparse_tokens is None:
+            return self
+        num_exact = min(_MAX_EXACT_LAYERS, len(self.layers) // 4)
+
+        def thin(own: AttentionSpec) -> AttentionSpec:
+            return own if own.window else replace(own, sparse_tokens=sparse_tokens)
+
+        later = (layer.with_attention(thin) for layer in self.layers[num_exact:])
+        return replace(self, layers=(*self.layers[:num_exact], *later))
 
     def quantized(self, quantization: str) -> Self:
         """The model as that key of the config makes it."""

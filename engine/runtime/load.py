@@ -123,6 +123,8 @@ def _plan_shard(checkpoint: Checkpoint, config: Config, placement: Placement) ->
         )
     if checkpoint.spec.has_state:
         _check_options_for_state(checkpoint, config)
+    if config.kv.sparse_tokens is not None:
+        _check_sparse_tokens(checkpoint, config, placement)
     group, relay = placement.group, placement.relay
     rank, num_ranks = (0, 1) if group is None else (group.rank, group.size)
     stage, num_stages = (0, 1) if relay is None else (relay.stage, relay.num_stages)
@@ -142,6 +144,13 @@ def _check_options_for_state(checkpoint: Checkpoint, config: Config) -> None:
         )
     if config.kv.window is not None:
         raise StartError(f"kv.window is set, but the recurrent state of {checkpoint.name} has no window: remove it")
+
+
+def _check_sparse_tokens(checkpoint: Checkpoint, config: Config, placement: Placement) -> None:
+    if checkpoint.spec.window is not None:
+        raise StartError(f"kv.sparse_tokens is set, but every layer of {checkpoint.name} has a window: remove it")
+    if config.batch_invariant and placement.device == "cuda":
+        raise StartError("kv.sparse_tokens is set, but on a GPU it is not batch_invariant: remove either")
 
 
 def _load_proven_model(
@@ -231,12 +240,19 @@ def _gpu_budget_bytes(model: _LoadedModel, config: Config, placement: Placement)
         outside_bytes += device.taken_beside_torch(partial(_capture, model, trial.info, _max_length(model, config)))
     spare_bytes = device.spare_bytes(partial(_run_largest_step, trial), share, outside_bytes)
     spare_bytes -= sum(_link_bytes(one_block, config, placement))
-    budget_bytes = config.kv.memory or spare_bytes
+    budget_bytes = config.kv.memory or _less_sketches(spare_bytes, model, config)
     if budget_bytes <= 0:
         raise torch.OutOfMemoryError(
             f"a worker may use {share:.0%} of the GPU, and needs {-budget_bytes / 2**30:.1f} GiB more"
         )
     return budget_bytes
+
+
+def _less_sketches(spare_bytes: int, model: _LoadedModel, config: Config) -> int:
+    """What is left for the pool beside its blocks' sketches, and those of the longest overflow."""
+    layout = model.selection.layout
+    spare_bytes -= layout.blocks_for(config.max_model_len or 0) * layout.sketch_bytes
+    return spare_bytes * layout.block_bytes // (layout.block_bytes + layout.sketch_bytes)
 
 
 def _part_of(shared_weights: SharedWeights | None, placement: Placement) -> int:
@@ -266,6 +282,7 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
     selection = model.selection
     shard = selection.layout.shard
     num_stages = 1 if placement.relay is None else placement.relay.num_stages
+    sparsity = selection.layout.sparsity
     info = RunnerInfo(
         backend=selection.backend.name,
         weights=str(shard.model.scheme or selection.layout.dtype),
@@ -288,6 +305,7 @@ def _attach_pool(model: _LoadedModel, pool: Tensor, config: Config, placement: P
         num_stages=num_stages,
         kv_kind=model.kv_kind,
         block_slice=slice_of(selection.layout, selection.heads_first),
+        sparse_tokens=sparsity and sparsity.num_blocks * selection.layout.block_size,
     )
     selection.backend.attach(pool, model.codec)
     return ModelRunner(model.decoder, model.sampler, pool, info, placement.device == "cuda", placement.group)

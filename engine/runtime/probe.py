@@ -17,6 +17,8 @@ def probe(runner: Runner, max_positions: int, cores: Cores) -> Iterator[tuple[St
     """Time a few steps of different shapes on the empty pool. This also warms the runner up."""
     info = runner.info
     max_length = min(max_positions, (info.num_blocks - info.num_state_blocks) // info.num_groups * info.block_size)
+    if info.overflow is not None:
+        max_length = min(max_length, info.overflow.first_index * info.block_size)
     chunk = min(info.chunk_tokens, max(64, info.chunk_tokens // 8), max_length)
     short_chunk = min(chunk, 16)
     far_start = min(1024, max_length - short_chunk)

@@ -11,8 +11,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ..backends.batch import Batch, Carried
+from ..backends.batch import Batch, Carried, SparseRows
 from ..backends.cuda import device
+from ..backends.overflow import Overflow
 from ..model.decoder import Decoder
 from ..model.factors import AdapterWeights
 from ..placement import RankGroup
@@ -51,11 +52,17 @@ class ModelRunner:
         self.info = replace(info, num_layers=decoder.num_layers, num_residual_blocks=self._residuals.num_blocks)
         self._group = group
         self.pool = pool  # [blocks, block bytes] of uint8; a row has every layer's KV for one block
+        self.overflow: Overflow | None = None
         self._decoder = decoder
         self._sampler = sampler
         self._on_gpu = on_gpu
         self._launched: deque[_Launched] = deque()
         self._adapter_numbers: dict[str | None, int] = {None: 0}
+
+    def attach_overflow(self, overflow: Overflow) -> None:
+        self.overflow = overflow
+        self.info = replace(self.info, overflow=overflow.plan)
+        self._decoder.backend.attach_overflow(overflow)
 
     def set_adapters(self, adapters: Mapping[str, AdapterWeights]) -> None:
         """By digest, in place of any before. No step may be under way, and a group's ranks must all call at once."""
@@ -108,7 +115,12 @@ class ModelRunner:
         return keys[:num_tokens], values[:num_tokens]
 
     def copy_block(self, source: BlockId, target: BlockId) -> None:
-        self.pool[target] = self.pool[source]
+        self._block(target)[:] = self._block(source)
+
+    def _block(self, block: BlockId) -> Tensor:
+        if self.overflow is None or block < len(self.pool):
+            return self.pool[block]
+        return self.overflow.blocks[block - len(self.pool)]
 
     def reset(self) -> None:
         """Erase all KV. This touches the whole pool, and is never needed for a block to be reused."""
@@ -128,6 +140,8 @@ class ModelRunner:
         if any(row.adapter for row in rows):
             adapters = np.array([self._adapter_numbers[row.adapter] for row in rows], np.int32)
             batch = dataclasses.replace(batch, adapters=adapters)
+        if self.info.sparse_tokens is not None:
+            batch = dataclasses.replace(batch, sparse=SparseRows.of(batch))
         carried = self._carried(batch)
         return batch if carried is None else dataclasses.replace(batch, carried=carried)
 

@@ -3,14 +3,14 @@
 A sequence gets room for all its known tokens and some growth, or nothing. It is admitted only if that leaves a
 block to spare for each admitted sequence that may outgrow its table, so admission seldom causes a preemption.
 
-A group of layers that slides holds only the blocks in the window, and at most `Window.max_blocks` to begin with.
+A group of layers that slides holds only the blocks in the window, and at most `Window.max_blocks` to begin with. The
+first group's later blocks may lie in an overflow, where `Window.overflows` says so.
 
 A recurrent state changes in place, so it is never shared. A sequence that starts from a snapshot copies it in its first
 step. To leave a snapshot, it gives its state to the cache, and starts from that.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
 from typing import NamedTuple
 
 from ..kv.keys import BlockKey, group_key, num_blocks_for
@@ -109,23 +109,33 @@ class BlockManager:
         places = self.window.places(length, skipped)
         shared = self._find_shared(sequence, start, incoming)
         snapshot = self._find_snapshot(sequence, start)
-        num_spare = (whole_length - length) * self.window.num_full_groups
-        num_blank = len(places) - len(shared) + self._info.num_state_blocks + num_spare
-        growing = [other for other in self._tables if self._capacity(other) < other.max_slots]
+        blank_places = [place for place in places if place not in shared]
+        spare_places = range(length * self._num_groups, whole_length * self._num_groups, self._num_groups)
+        if not self.window.num_full_groups:
+            spare_places = range(0)
         cached = [*shared.values(), *snapshot.values()]
-        if not self.pool.can_acquire(cached, num_blank + len(growing) * self._num_groups):
+        if not self._has_room(cached, [*blank_places, *spare_places]):
             return False
 
         snapshots = self._plan_snapshots(sequence)
         self.pool.acquire(cached)
-        blank = iter(self.pool.acquire((), num_blank))
         blocks = [NOT_HELD] * (length * self._num_groups)
         for place in places:
-            blocks[place] = shared[place] if place in shared else next(blank)
-        state = list(islice(blank, self._info.num_state_blocks))
+            blocks[place] = shared[place] if place in shared else self._blank_for(place)
+        state = self.pool.acquire((), self._info.num_state_blocks)
+        spare = [self._blank_for(place) for place in spare_places]
         copies = tuple(BlockCopy(source, state[index]) for index, source in snapshot.items())
-        self._tables[sequence] = BlockTable(blocks, skipped, list(blank), state, snapshots, copies)
+        self._tables[sequence] = BlockTable(blocks, skipped, spare[::-1], state, snapshots, copies)
         return True
+
+    def _has_room(self, cached: list[BlockId], blank_places: list[int]) -> bool:
+        num_in_overflow = sum(map(self.window.overflows, blank_places))
+        num_growing = sum(self._capacity(other) < other.max_slots for other in self._tables)
+        num_in_pool = len(blank_places) - num_in_overflow + self._info.num_state_blocks
+        return self.pool.can_acquire(cached, num_in_pool + num_growing * self._num_groups, num_in_overflow)
+
+    def _blank_for(self, place: int) -> BlockId:
+        return self.pool.acquire_blank(in_overflow=self.window.overflows(place))
 
     def _find_shared(self, sequence: Sequence, start: int, incoming: Mapping[BlockKey, BlockId]) -> dict[int, BlockId]:
         """The blocks before `start` that need no blank one, by their place in the table."""
@@ -171,16 +181,28 @@ class BlockManager:
         return sequence.num_scheduled == self._capacity(sequence)
 
     def can_grow(self, sequence: Sequence) -> bool:
-        return self.pool.num_free >= self._num_groups - bool(self._tables[sequence].spare)
+        table = self._tables[sequence]
+        first_is_elsewhere = bool(table.spare) or self.window.overflows(len(table.blocks))
+        return self.pool.num_free >= self._num_groups - first_is_elsewhere and not self.lacks_overflow(sequence)
+
+    def lacks_overflow(self, sequence: Sequence) -> bool:
+        """Whether the table's next block belongs in the overflow, and that is full."""
+        table = self._tables[sequence]
+        return self.window.overflows(len(table.blocks)) and not table.spare and not self.pool.num_free_in_overflow
+
+    def holds_overflow(self, sequence: Sequence) -> bool:
+        return self._capacity(sequence) > self.window.overflow_index * self.block_size
 
     def can_all_grow(self, num_sequences: int) -> bool:
+        if self._info.overflow is not None and self.pool.num_free_in_overflow < num_sequences:
+            return False
         return self.pool.num_free >= num_sequences * self._num_groups
 
     def grow(self, sequence: Sequence) -> None:
         """Add a block for each group."""
         table = self._table_to_change(sequence)
-        reserved = [table.spare.pop()] if table.spare else []
-        table.blocks += reserved + self.pool.acquire((), self._num_groups - len(reserved))
+        table.blocks.append(table.spare.pop() if table.spare else self._blank_for(len(table.blocks)))
+        table.blocks += self.pool.acquire((), self._num_groups - 1)
 
     def make_room(self, sequence: Sequence, num_tokens: int) -> int:
         """Grow a table towards that many more tokens, using only blocks that nobody may need. Returns how many fit."""

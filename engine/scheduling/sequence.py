@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..kv.keys import BlockKey, KeyChain
 from ..request import Finish, Logprobs, Request, Update
-from ..step import BlockId, Row, RowResult, SampleRequest, SequenceId, WorkerId
+from ..step import BlockId, Row, RowResult, SampleRequest, SequenceId, SparseRow, WorkerId
 from .stage import Stage
 
 _PLACEHOLDER = (0,)  # in place of a token that the step before is still sampling
@@ -74,6 +74,7 @@ class Sequence:
         self._chain = chain
         self._has_run = False  # on the table that it has now
         self._has_sampled = False  # the same
+        self._num_sketched = 0  # the same, as `SparseRow` has it
         self._prompt_logprobs: list[Logprobs] = []
 
     # Keys.
@@ -119,7 +120,10 @@ class Sequence:
 
     @property
     def num_runnable(self) -> int:
-        """How many of the tokens can be run by now."""
+        """How many of the tokens can be run by now, and in one row."""
+        first_sparse = self._chain.lossy_from
+        if first_sparse is not None and self.num_scheduled < first_sparse < len(self.tokens):
+            return first_sparse
         if self.stage is None:
             return len(self.tokens)
         if self.stage.is_stopped:
@@ -146,6 +150,7 @@ class Sequence:
         """Forget all that was computed. The tokens stay."""
         self.num_computed = 0
         self._has_run = self._has_sampled = False
+        self._num_sketched = 0
         self._prompt_logprobs = []
 
     def schedule(self, num_tokens: int, blocks: tuple[BlockId, ...], previous_row: int | None, num_drafts: int) -> Row:
@@ -164,8 +169,19 @@ class Sequence:
             self._has_sampled = True
 
         adapter = self.request.adapter
+        sparse = None if self._chain.lossy_from is None else self._sparse_row(self._chain.lossy_from, end)
         if awaits_token:
-            return Row(self.id, start, _PLACEHOLDER, blocks, sample, previous_row, adapter=adapter, continues=continues)
+            return Row(
+                self.id,
+                start,
+                _PLACEHOLDER,
+                blocks,
+                sample,
+                previous_row,
+                adapter=adapter,
+                continues=continues,
+                sparse=sparse,
+            )
         return Row(
             self.id,
             start,
@@ -178,7 +194,14 @@ class Sequence:
             stage=self.stage.chunk(start, end) if self.stage else None,
             adapter=adapter,
             continues=continues,
+            sparse=sparse,
         )
+
+    def _sparse_row(self, first_position: int, end: int) -> SparseRow:
+        row = SparseRow(first_position, self._num_sketched)
+        if end > first_position:
+            self._num_sketched = (end - 1) // self._chain.block_size
+        return row
 
     def accept(self, result: RowResult) -> Update | None:
         """Take in a row's result, and return what the user should hear of it."""

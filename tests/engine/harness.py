@@ -6,15 +6,18 @@ from dataclasses import replace
 from functools import cache
 
 import torch
+from msgspec import structs
 from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from kvbaton.engine.backends.overflow import Overflow
 from kvbaton.engine.config import Config
 from kvbaton.engine.model.checkpoint import open_checkpoint
 from kvbaton.engine.placement import Placement
 from kvbaton.engine.runtime.load import load_runner, vector_paths
-from kvbaton.engine.step import Row, StepPlan
+from kvbaton.engine.step import OverflowPlan, Row, SparseRow, StepPlan
+from kvbaton.transfer.io.descriptors import unnamed_file
 from tests.checkpoints import VOCAB_SIZE, tiny_checkpoint
 
 NATIVE = vector_paths()
@@ -36,6 +39,32 @@ def opened(model):
 def load(model, path, *, block_size=16, memory="4MiB", threads=1, group=None, kv=None, sharing=None, **settings):
     config = Config(model=str(model), kv={"block_size": block_size, "memory": memory} | (kv or {}), **settings)
     return load_runner(opened(model), config, Placement("cpu", threads, 0.5, path, group, sharing), poisoned)
+
+
+def with_overflow(runner, tier, first_index, num_blocks):
+    """The runner, with a poisoned overflow, and a shuffled table that ends there."""
+    block_bytes = runner.pool.shape[1]
+    file = unnamed_file("overflow")
+    file.write(b"\xff" * num_blocks * block_bytes)
+    runner.attach_overflow(Overflow(OverflowPlan(tier, first_index, num_blocks), file, block_bytes))
+    info = runner.info
+    table = list(tables(runner, (first_index + num_blocks) * info.block_size)[0])
+    outside = random.Random(0).sample(range(info.num_blocks, info.num_blocks + num_blocks), num_blocks)
+    table[info.num_state_blocks + first_index * info.num_groups :: info.num_groups] = outside
+    return runner, tuple(table)
+
+
+def sparse_logits(runner, token_ids, blocks, first_position, chunk=1):
+    """Those of every position from `first_position` on, after an exact prompt."""
+    logits(runner, token_ids[:first_position], blocks)
+    found, num_sketched = [], 0
+    for start in range(first_position, len(token_ids), chunk):
+        sparse = SparseRow(first_position, num_sketched)
+        found.append(
+            runner.logits(StepPlan((structs.replace(row(token_ids, blocks, start, start + chunk), sparse=sparse),)))
+        )
+        num_sketched = (start + chunk - 1) // runner.info.block_size
+    return torch.cat(found)
 
 
 def prompt(length, seed=0):

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from kvbaton.engine.backends.cuda import delta_net, device, grouped, kernels, paged, quantized
+from kvbaton.engine.backends.cuda import delta_net, device, grouped, kernels, paged, quantized, sketches
 from kvbaton.engine.sampling import kernels as sampling
 
 GIB = 1 << 30
@@ -39,6 +39,17 @@ def _convert_float(convert, data, source, target, rounding):
     if (source, target) == (tl.float32, tl.float8e4nv):
         return torch.tensor(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
     return convert(data, source, target, rounding)
+
+
+def _create_dot(create, builder, *operands):
+    """The interpreter would multiply the bits of bfloat16 as integers."""
+    left, right = (
+        interpreter.TensorHandle((each.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if each.dtype == tl.bfloat16
+        else each
+        for each in operands[:2]
+    )
+    return create(builder, left, right, *operands[2:])
 
 
 class Graph(TorchDispatchMode):
@@ -153,8 +164,10 @@ class Machine:
         with self._monkeypatch.context() as patch:
             patch.setattr(interpreter, "_patch_lang", patch_once)
             patch.setattr(interpreter, "_convert_float", partial(_convert_float, interpreter._convert_float))
+            create_dot = interpreter.InterpreterBuilder.create_dot
+            patch.setattr(interpreter.InterpreterBuilder, "create_dot", lambda *args: _create_dot(create_dot, *args))
             for module, name, function in jitted(
-                delta_net, grouped, kernels, paged, quantized, sampling, tl, tl.standard
+                delta_net, grouped, kernels, paged, quantized, sketches, sampling, tl, tl.standard
             ):
                 patch.setattr(module, name, Kernel(function.fn))
             try:

@@ -4,8 +4,10 @@ Each slot of the fake pool holds a fingerprint of the prefix that wrote it, and 
 read through the block table. A slot that has only some layers, or a residual, also says how many layers wrote it.
 A later group of layers holds a fingerprint of the first group's slot, which every token checks across its window.
 A recurrent state holds a fingerprint of the last slot that it has taken in.
+A sparse token's fingerprint differs from an exact one's, and a block's sketch is a copy of what it held.
 """
 
+import math
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
@@ -58,7 +60,8 @@ def reference(request, info=None):
         slots.append(fingerprint(slots[-1] if slots else origin(request.adapter), token))
     while len(output) < request.max_tokens and not (output and output[-1] in request.sampling.stop_ids):
         output.append(draw([slots[p] for p in seen(len(slots), info)], request.sampling.seed, len(output)))
-        slots.append(fingerprint(slots[-1], output[-1]))
+        is_sparse = info is not None and len(slots) >= (info.sparse_tokens or math.inf)
+        slots.append(fingerprint(slots[-1], ~output[-1] if is_sparse else output[-1]))
     return output
 
 
@@ -76,7 +79,9 @@ def cost_fit():
 class FakeModel:
     def __init__(self, info):
         self.info = info
-        self.memory = [[GARBAGE] * info.block_size for _ in range(info.num_blocks)]
+        num_blocks = info.num_blocks + (info.overflow.num_blocks if info.overflow else 0)
+        self.memory = [[GARBAGE] * info.block_size for _ in range(num_blocks)]
+        self._sketches = {}
         self.num_tokens_run = 0  # through every layer
         self.num_staged_tokens = 0
         self.num_misdrafted = 10  # drafts of the tokens below this are wrong
@@ -96,6 +101,16 @@ class FakeModel:
 
     def _table(self, row, group):
         return row.blocks[self.info.num_state_blocks + group :: self.info.num_groups]
+
+    def _check_places(self, row):
+        first_index = self.info.overflow.first_index if self.info.overflow else len(row.blocks)
+        outside = [block for block in row.blocks if block >= self.info.num_blocks]
+        assert outside == list(self._table(row, 0)[first_index:]), "a block is in the wrong memory"
+
+    def _run_sparse(self, row, length):
+        full = self._table(row, 0)[: (length - 1) // self.info.block_size]
+        self._sketches |= {block: list(self.memory[block]) for block in full[row.sparse.num_sketched :]}
+        assert all(self._sketches.get(block) == self.memory[block] for block in full), "a block's sketch is stale"
 
     def _run_state(self, row, slots):
         for index, block in enumerate(row.blocks[: self.info.num_state_blocks]):
@@ -163,7 +178,10 @@ class FakeModel:
         return RowResult()
 
     def _run_row(self, row):
+        self._check_places(row)
+        is_sparse = row.sparse is not None and row.start >= row.sparse.first_position
         if row.stage:
+            assert not is_sparse
             return self._run_stage(row)
         size = self.info.block_size
         table = self._table(row, 0)
@@ -176,8 +194,10 @@ class FakeModel:
         tokens = row.token_ids if row.carried_from is None else [self._last[row.carried_from].token_id]
         self.num_tokens_run += len(tokens)
         for position, token in enumerate(tokens, start=row.start):
-            slots.append(fingerprint(slots[-1] if slots else origin(row.adapter), token))
+            slots.append(fingerprint(slots[-1] if slots else origin(row.adapter), ~token if is_sparse else token))
             self.memory[table[position // size]][position % size] = slots[-1]
+        if is_sparse:
+            self._run_sparse(row, len(slots))
         self._run_sliding_groups(row, slots)
         self._run_state(row, slots)
         scores = tuple(Logprobs(-float(token), ()) for token in row.score_ids)

@@ -8,7 +8,9 @@ import sys
 
 from msgspec.structs import replace
 
+from kvbaton.engine.kv.overflow import can_overflow
 from kvbaton.engine.request import Finish, Request, Sampling
+from kvbaton.engine.step import RunnerInfo
 from kvbaton.transfer.fetch.tier import Tier
 
 from .fakes import VOCAB_SIZE, reference
@@ -24,12 +26,14 @@ FIRST_SEED_WITH_ADAPTERS = 3000
 FIRST_SEED_WITH_GPUS = 4000
 FIRST_SEED_WITH_POOLS = 5000
 FIRST_SEED_WITH_REPLICAS = 10_000
+FIRST_SEED_WITH_LONG_CONTEXTS = 13_000
 
 
 def run(seed):
     rng = random.Random(seed)
     replicate = seed >= FIRST_SEED_WITH_REPLICAS
-    if replicate:  # it goes with every kind of cluster and of model that an earlier seed can have
+    has_long_contexts = seed >= FIRST_SEED_WITH_LONG_CONTEXTS
+    if replicate:  # these go with every kind of cluster and of model that an earlier seed can have
         seed = rng.randrange(FIRST_SEED_WITH_POOLS + 2000)
     info = {
         "num_blocks": rng.choice([6, 8, 12, 24, 64]),
@@ -57,6 +61,9 @@ def run(seed):
     if seed >= FIRST_SEED_WITH_GPUS and (seed < FIRST_SEED_WITH_POOLS or rng.random() < 0.5):
         on_gpus = {"connect_ms": rng.choice([1, 100, 600]), "tensor_parallel": rng.choice([1, 2, 2])}
         info["num_shared_cores"] = 0
+    settings = {"kv": {"replicate": replicate}}
+    if has_long_contexts:
+        settings = long_contexts(rng, info)
     world = World(
         seed,
         num_nodes=rng.choice([1, 2, 99]),
@@ -66,10 +73,10 @@ def run(seed):
         tiers={tier: rng.choice([2, 20, 500]) for tier in Tier if rng.random() < 0.3},
         **workers(rng, is_quiet, has_stages=seed >= FIRST_SEED_WITH_POOLS),
         local_prefill=rng.choice(["auto", "auto", "never"] if is_quiet else ["auto", "never", "never"]),
-        kv={"replicate": replicate},
+        **settings,
         **on_gpus,
     )
-    capacity = min(world.info.max_length or 80, 120)
+    capacity = min(world.config.max_model_len or world.info.max_length or 80, 120)
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(capacity)] for _ in range(3)]
     priorities = [0, 0, -1, 0, 2] if seed >= FIRST_SEED_WITH_PRIORITIES else [0]
     fault_rate, num_faults = rng.choice([0, 0.1, 0.25]), 0
@@ -96,6 +103,20 @@ def run(seed):
     if not num_faults:
         assert world.router.totals.lost_workers == 0
     return world
+
+
+def long_contexts(rng, info):
+    """Settings with an overflow, mostly. It may add sparse attention to `info`."""
+    settings = {"kv": {"replicate": rng.random() < 0.3}}
+    if "window" not in info and rng.random() < 0.5:
+        info["sparse_tokens"] = rng.choice([1, 4, 6]) * info["block_size"]
+    pool = RunnerInfo("", b"", **info)
+    if can_overflow(pool) and rng.random() < 0.85:
+        num_blocks = rng.randint(pool.max_length // pool.block_size + 1, 10 * pool.num_blocks)
+        num_blocks = min(num_blocks, max(120, pool.max_length + 20) // pool.block_size)
+        settings["max_model_len"] = num_blocks * pool.block_size
+        settings["kv"]["host_memory"] = num_blocks - pool.num_full_blocks + rng.choice([0, 2, 1000])
+    return settings
 
 
 def workers(rng, is_quiet, has_stages):

@@ -9,6 +9,8 @@ from kvbaton.engine.kv import window
 from kvbaton.engine.kv.keys import KeyChain
 from kvbaton.engine.scheduling import block_manager
 from kvbaton.engine.scheduling.block_manager import BlockManager
+from kvbaton.engine.scheduling.sequence import Sequence
+from kvbaton.engine.step import SparseRow
 from kvbaton.transfer.fetch.copies import CopyTable
 from kvbaton.transfer.fetch.fetcher import Fetcher
 from kvbaton.transfer.fetch.prefetcher import Prefetcher
@@ -17,6 +19,7 @@ from .scenario import (
     FIRST_SEED_WITH_ADAPTERS,
     FIRST_SEED_WITH_GPUS,
     FIRST_SEED_WITH_GROUPS,
+    FIRST_SEED_WITH_LONG_CONTEXTS,
     FIRST_SEED_WITH_NEIGHBOURS,
     FIRST_SEED_WITH_POOLS,
     FIRST_SEED_WITH_PRIORITIES,
@@ -37,6 +40,7 @@ from .scenario import (
         *range(FIRST_SEED_WITH_GPUS, FIRST_SEED_WITH_GPUS + 60),
         *range(FIRST_SEED_WITH_POOLS, FIRST_SEED_WITH_POOLS + 80),
         *range(FIRST_SEED_WITH_REPLICAS, FIRST_SEED_WITH_REPLICAS + 80),
+        *range(FIRST_SEED_WITH_LONG_CONTEXTS, FIRST_SEED_WITH_LONG_CONTEXTS + 100),
     ],
 )
 def test_seed(seed):
@@ -127,7 +131,7 @@ def test_a_snapshot_that_is_copied_twice_is_caught(monkeypatch):
 
 
 def test_keys_that_leave_out_the_adapter_are_caught(monkeypatch):
-    monkeypatch.setattr(worker, "key_chain", lambda root, request, size: KeyChain(root, request.cache_salt, size))
+    monkeypatch.setattr(worker, "key_chain", lambda root, request, size, _: KeyChain(root, request.cache_salt, size))
     seeds = range(FIRST_SEED_WITH_ADAPTERS, FIRST_SEED_WITH_ADAPTERS + 50)
     assert any("wrong tokens" in failure_of(seed) for seed in seeds)
 
@@ -142,6 +146,20 @@ def test_a_replica_that_is_cached_though_its_copy_failed_is_caught(monkeypatch):
     land = Prefetcher._land
     monkeypatch.setattr(Prefetcher, "_land", lambda self, source, fetch, _: land(self, source, fetch, len(fetch.keys)))
     assert any(failure_of(seed) for seed in range(FIRST_SEED_WITH_REPLICAS, FIRST_SEED_WITH_REPLICAS + 500))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "planted", "symptom"),
+    [
+        (KeyChain, "mark_lossy", lambda self, position, _: setattr(self, "lossy_from", position), "wrong tokens"),
+        (Sequence, "_sparse_row", lambda self, first, end: SparseRow(first, end // 8), "sketch is stale"),
+    ],
+    ids=["lossy blocks under exact keys", "sketches that are skipped"],
+)
+def test_a_bug_in_sparse_attention_is_caught(monkeypatch, owner, name, planted, symptom):
+    monkeypatch.setattr(owner, name, planted)
+    seeds = range(FIRST_SEED_WITH_LONG_CONTEXTS, FIRST_SEED_WITH_LONG_CONTEXTS + 200)
+    assert any(symptom in failure_of(seed) for seed in seeds)
 
 
 def test_the_seeds_take_every_way_between_statuses(monkeypatch):

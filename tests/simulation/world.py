@@ -15,6 +15,7 @@ from kvbaton.cluster.router.health import TICK_S
 from kvbaton.cluster.router.router import Router
 from kvbaton.cluster.worker.worker import Worker
 from kvbaton.engine.config import Config
+from kvbaton.engine.kv.overflow import plan_overflow
 from kvbaton.engine.model.adapters.adapter import Adapter
 from kvbaton.engine.request import Finish, Request
 from kvbaton.engine.step import RunnerInfo
@@ -231,6 +232,8 @@ class World:
         info = replace(self.info, fingerprint=b"%d %d" % (own.tensor_parallel, own.pipeline_parallel))
         if pool_name == "decode":
             info = replace(info, num_blocks=info.num_blocks * own.num_ranks)
+        in_tier = {"host": self.config.kv.host_memory}  # a block is a byte here
+        info = replace(info, overflow=plan_overflow(info, self.config.max_model_len, in_tier))
         if own.pipeline_parallel == 1:
             return info
         return replace(info, depth=own.pipeline_parallel, num_stages=own.pipeline_parallel, max_draft_tokens=0)
@@ -272,7 +275,9 @@ class World:
         for host in self.living:
             host.worker.check()
         for worker in self.router.workers.values():
-            assert not (worker.num_sequences or worker.index.expected), "the router still charges a worker"
+            assert not (worker.num_sequences or worker.index.expected or worker.overflowing), (
+                "the router still charges a worker"
+            )
             assert not (worker.unfetched(background=False) or worker.unfetched(background=True))
         for call in self.calls:
             expected = reference(call.request, self.info)

@@ -28,6 +28,7 @@ class Endpoint(Struct, frozen=True):
     followers: tuple["Endpoint", ...] = ()  # on rank 0's: those of the worker's other ranks
     takes_turns: bool = False  # its steps use NCCL too, so none of them may run during a transfer
     slice: BlockSlice | None = None  # what its blocks hold. With None, a peer's rank of the same number holds the same
+    overflow_mapping: bytes = b""  # as `mapping`, if the pool has an overflow
 
     @property
     def ranks(self) -> tuple["Endpoint", ...]:

@@ -55,16 +55,6 @@ class HostCopier:
         pass
 
 
-def copy_now(
-    copier: Copier, target: Tensor, target_blocks: Sequence[int], source: Tensor, source_blocks: Sequence[int]
-) -> None:
-    """Copy, and wait for it. Even if this raises, the device has let go of the blocks."""
-    try:
-        copier.copy(target, target_blocks, source, source_blocks)
-    finally:
-        copier.finish()
-
-
 @dataclass(slots=True)
 class Run:
     """Blocks that are neighbours in both pools, and so take one copy."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ..fetch.link import Transfer
 from ..io.copying import Copier
 from ..io.waiting import Deadline
-from .memory import PoolMemory
+from .memory import PoolMemory, attach_overflow
 from .sliced import SlicedPool
 
 
@@ -33,7 +33,8 @@ class MappedLink:
         def receive(deadline: Deadline) -> None:
             deadline.check()
             if peer.name not in self._peer_pools:
-                self._peer_pools[peer.name] = SlicedPool(self._memory.attach(peer, deadline), peer.slice)
+                pool = self._memory.attach(peer, deadline)
+                self._peer_pools[peer.name] = SlicedPool(pool, peer.slice, attach_overflow(peer, deadline))
             wait_for_steps()
             try:
                 self._pool.copy_from(self._peer_pools[peer.name], transfer.source_blocks, target_blocks, self._copier)

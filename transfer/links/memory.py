@@ -13,6 +13,8 @@ import msgspec
 import torch
 from torch import Tensor
 
+from ...engine.backends.overflow import Overflow
+from ...engine.step import OverflowPlan
 from ..fetch.link import Endpoint
 from ..io import cuda
 from ..io.connection import Address
@@ -25,6 +27,12 @@ from ..io.waiting import Deadline
 class _HostMapping(msgspec.Struct, frozen=True):
     secret: bytes
     num_blocks: int
+    block_bytes: int
+
+
+class _OverflowMapping(msgspec.Struct, frozen=True):
+    secret: bytes
+    plan: OverflowPlan
     block_bytes: int
 
 
@@ -77,6 +85,21 @@ class PoolMemory:
         (file,) = fetch_files(Address(*peer.rendezvous, mapping.secret), deadline)
         with file:
             return _map(file, mapping.num_blocks * mapping.block_bytes).view(mapping.num_blocks, mapping.block_bytes)
+
+
+def export_overflow(overflow: Overflow, listener: Listener) -> bytes:
+    """What a peer's `attach_overflow` needs in the endpoint's `overflow_mapping`."""
+    secret = secrets.token_bytes(32)
+    offer_files(listener, secret, [overflow.file])
+    return msgspec.msgpack.encode(_OverflowMapping(secret, overflow.plan, overflow.blocks.shape[1]))
+
+
+def attach_overflow(peer: Endpoint, deadline: Deadline) -> Overflow | None:
+    if not peer.overflow_mapping:
+        return None
+    mapping = msgspec.msgpack.decode(peer.overflow_mapping, type=_OverflowMapping)
+    (file,) = fetch_files(Address(*peer.rendezvous, mapping.secret), deadline)
+    return Overflow(mapping.plan, file, mapping.block_bytes)
 
 
 def _map(file: FileIO, num_bytes: int) -> Tensor:

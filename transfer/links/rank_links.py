@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...engine import defaults
+from ...engine.backends.overflow import Overflow
 from ...engine.kv.slices import BlockSlice
 from ..fetch.link import Endpoint, LinkKind, OnEnd, Transfer, link_between
 from ..io.copying import Copier, HostCopier
@@ -22,7 +23,7 @@ from ..io.waiting import Deadline, LinkError
 from . import gloo
 from .communicator import Connect
 from .mapped import MappedLink
-from .memory import PoolMemory
+from .memory import PoolMemory, export_overflow
 from .nccl import NcclPair
 from .paired import PairedLink
 from .sliced import SlicedPool
@@ -48,6 +49,7 @@ class RankLinks:
         timeout_s: float,
         takes_turns: bool = False,
         block_slice: BlockSlice | None = None,
+        overflow: Overflow | None = None,
     ) -> None:
         """Make `pool`, a [num_blocks, block_bytes] view of `memory` from its start, reachable at the IP address `host`.
 
@@ -61,10 +63,17 @@ class RankLinks:
         mapping = memory.export(pool, self._listener)
         rendezvous = (host, self._listener.port)
         self.endpoint = Endpoint(
-            name, node, memory.gpu, mapping, rendezvous, takes_turns=takes_turns, slice=block_slice
+            name,
+            node,
+            memory.gpu,
+            mapping,
+            rendezvous,
+            takes_turns=takes_turns,
+            slice=block_slice,
+            overflow_mapping=export_overflow(overflow, self._listener) if overflow else b"",
         )
 
-        sliced = SlicedPool(pool, block_slice)
+        sliced = SlicedPool(pool, block_slice, overflow)
         self._mapped = MappedLink(sliced, memory, memory.copier())
         piece_bytes = defaults.PIECE_BYTES[memory.device]
         self._paired = PairedLink(name, sliced, self._listener, *_pair_parts(pool, memory, host), piece_bytes)

@@ -16,11 +16,11 @@ from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ...engine.kv.keys import BlockKey
 from ..fetch.tier import Tier
-from ..io.copying import Copier, copy_now
+from ..io.blocks import Blocks, copy_now
+from ..io.copying import Copier
 from ..io.executor import SerialExecutor
 from .files import BlockFiles
 from .folders import Folder
@@ -37,14 +37,14 @@ class DiskStore:
 
     def __init__(
         self,
-        pool: Tensor,
+        pool: Blocks,
         folder: Folder,
         fingerprint: bytes,
         limit_bytes: int,
         timeout_s: float,
         make_copier: Callable[[], Copier],
     ) -> None:
-        block_bytes = pool.shape[1]
+        block_bytes = pool.block_bytes
         self.evictions = EvictionLog(Tier.DISK)
         self.load_copier = make_copier()
         self._save_copier = make_copier()
@@ -80,7 +80,7 @@ class DiskStore:
                     return index
                 slot = self._free.pop()
             try:
-                copy_now(self._save_copier, self._staged, [slot], self._pool, [block])
+                copy_now(self._save_copier, Blocks(self._staged), [slot], self._pool, [block])
             except Exception:
                 self._free.append(slot)
                 raise
@@ -96,7 +96,7 @@ class DiskStore:
             piece = keys[num_done : num_done + _NUM_READERS]
             num_read = self._read_piece(piece, submitted_s + self._timeout_s)
             target_blocks = blocks[num_done : num_done + num_read]
-            copy_now(self.load_copier, self._pool, target_blocks, self._buffers, range(num_read))
+            copy_now(self.load_copier, self._pool, target_blocks, Blocks(self._buffers), range(num_read))
             num_done += num_read
             if num_read < len(piece):
                 break

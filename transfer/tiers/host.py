@@ -4,23 +4,22 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from torch import Tensor
-
 from ...engine.kv.keys import BlockKey
 from ..fetch.tier import Tier
-from ..io.copying import Copier, copy_now
+from ..io.blocks import Blocks, copy_now
+from ..io.copying import Copier
 from .store import EvictionLog
 
 
 class HostStore:
     loads_may_hang = False
 
-    def __init__(self, pool: Tensor, num_blocks: int, copier: Copier) -> None:
+    def __init__(self, pool: Blocks, num_blocks: int, copier: Copier) -> None:
         self.evictions = EvictionLog(Tier.HOST)
         self.load_copier = copier
         self._copier = copier
         self._pool = pool
-        self._memory = copier.on_host(num_blocks, pool.shape[1])
+        self._memory = Blocks(copier.on_host(num_blocks, pool.block_bytes))
         self._slots: OrderedDict[BlockKey, int] = OrderedDict()  # least recently saved first
         self._free = list(reversed(range(num_blocks)))
 

@@ -2,15 +2,18 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
+from ...engine.backends.overflow import Overflow
 from ...engine.config import Config
 from ...engine.errors import StartError
 from ...engine.host import memory_bytes
 from ..fetch.tier import LoadBlocks, OnTierResult, SaveBlocks, Tier, TierOp, TierResult, TouchBlocks
+from ..io.blocks import Blocks
 from ..io.copying import Copier
 from ..io.executor import SerialExecutor
 from .disk import DiskStore
@@ -23,27 +26,37 @@ _CLOSE_S = 1.0
 
 
 def open_stores(
-    config: Config, pool: Tensor, fingerprint: bytes, number: int, rank: int, make_copier: Callable[[], Copier]
+    config: Config,
+    pool: Tensor,
+    fingerprint: bytes,
+    number: int,
+    rank: int,
+    make_copier: Callable[[], Copier],
+    overflow: Overflow | None = None,
 ) -> dict[Tier, Store]:
-    """The stores that the config turns on. `number` is the worker's, from `claim_number`. Raises StartError."""
+    """The stores that the config turns on, less the overflow. `number` is from `claim_number`. Raises StartError."""
     kv = config.kv
-    block_bytes = pool.shape[1]
+    blocks = Blocks(pool, overflow)
+    block_bytes = blocks.block_bytes
+    taken = Counter({overflow.plan.tier: overflow.blocks.nbytes} if overflow else {})
     stores: dict[Tier, Store] = {}
     if kv.host_memory:
         _check_holds_a_block("kv.host_memory", kv.host_memory, block_bytes)
         node_bytes = memory_bytes()
         if kv.host_memory > node_bytes:
             raise StartError(f"kv.host_memory is {kv.host_memory:,} bytes, but this node has only {node_bytes:,}")
+    if num_blocks := (kv.host_memory - taken["host"]) // block_bytes:
         try:
-            stores[Tier.HOST] = HostStore(pool, kv.host_memory // block_bytes, make_copier())
+            stores[Tier.HOST] = HostStore(blocks, num_blocks, make_copier())
         except RuntimeError as error:
             raise StartError(f"kv.host_memory is {kv.host_memory:,} bytes, which could not be had: {error}") from error
     if kv.disk_path:
         _check_holds_a_block("kv.disk_size", kv.disk_size, file_bytes(block_bytes))
+    if kv.disk_path and (limit_bytes := kv.disk_size - taken["disk"]) >= file_bytes(block_bytes):
         with as_start_errors(kv.disk_path):
             folder = rank_folder(kv.disk_path, number, rank)
             timeout_s = config.timeouts.transfer_s
-            stores[Tier.DISK] = DiskStore(pool, folder, fingerprint, kv.disk_size, timeout_s, make_copier)
+            stores[Tier.DISK] = DiskStore(blocks, folder, fingerprint, limit_bytes, timeout_s, make_copier)
     return stores
 
 

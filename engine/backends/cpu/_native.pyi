@@ -20,6 +20,16 @@ def attach(
     ratio: float = 0,
     /,
 ) -> None: ...
+def attach_overflow(
+    engine: object,
+    address: int,
+    num_blocks: int,
+    file: int,
+    token_stride: int = 0,
+    head_stride: int = 0,
+    value_stride: int = 0,
+    /,
+) -> None: ...
 def prepare(
     engine: object,
     token_ids: Buffer,
@@ -30,6 +40,8 @@ def prepare(
     states: Buffer,
     adapters: Buffer,
     num_groups: int,
+    sparse: Buffer = b"",
+    unsketched: Buffer = b"",
     /,
 ) -> None: ...
 def run(engine: object, ops: Buffer, num_rows: int, /) -> None: ...

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from ...kv.layout import KvLayout
+from ...kv.sparse import sketch_bytes
 from ...model.spec import SILU, AttentionSpec, GateSpec, RopeSpec
 from ...placement import Placement
 from ...step import BlockId, Row, SequenceId
 from ..base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weight
 from ..batch import Batch
 from ..codec import Codec
+from ..overflow import Overflow
 from . import _native
 from .ops import Adapted, AttentionShape, Kind, KvLayer, StateLayer, pack_op
 from .packing import PackedLowRank, PackedMatrix, Packer
@@ -48,6 +50,8 @@ class CpuBackend:
             self._packer = Packer(self._num_lanes, sharing.weights)
         self._rope_ids = {rope: self._add_rope(rope) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
+        self._overflow: Overflow | None = None
+        self._sketches: dict[int, Tensor] = {}  # by layer
         self._codec: Codec | None = None
         self._low_ranks: dict[PackedMatrix, PackedLowRank] = {}
         self._recording = Recording(capacity=0)
@@ -67,6 +71,22 @@ class CpuBackend:
         num_blocks, block_bytes = pool.shape
         coding = (codec.bits, codec.floating, codec.hadamard_size, *codec.clipping) if codec else ()
         _native.attach(self._engine, pool.data_ptr(), num_blocks, block_bytes, self._layout.block_size, *coding)
+        self._overflow = None
+        self._allocate_sketches(num_blocks)
+
+    def attach_overflow(self, overflow: Overflow) -> None:
+        self._overflow = overflow
+        self._recording = Recording(capacity=0)
+        file = overflow.file.fileno() if overflow.is_on_disk else -1
+        _native.attach_overflow(self._engine, overflow.blocks.data_ptr(), len(overflow.blocks), file)
+        self._allocate_sketches(len(self._pool) + len(overflow.blocks))
+
+    def _allocate_sketches(self, num_blocks: int) -> None:
+        """With numpy, whose zeros take no memory until they are written."""
+        for layer in self._layout.sketched_layers:
+            spec = self._layout.layers[layer]
+            shape = (num_blocks, spec.num_kv_heads, sketch_bytes(spec.head_dim, self._layout.block_size))
+            self._sketches[layer] = torch.from_numpy(np.zeros(shape, np.uint8))
 
     def adapt(self, low_ranks: Mapping[PackedMatrix, LowRank]) -> None:
         packer = Packer(self._num_lanes, PrivateWeights())  # whose memory goes when these do
@@ -179,6 +199,8 @@ class CpuBackend:
     ) -> Activation:
         out = self._recording.activation("attended", spec.num_heads * spec.value_dim)
         kv_layer = self._kv_layer(layer, spec)
+        if spec.sparse_tokens:
+            self._recording.add(pack_op(Kind.SKETCH, layer=kv_layer))
         self._recording.add(pack_op(Kind.ATTEND, queries.buffer, out.buffer, layer=kv_layer, bias=sink_logits))
         return out
 
@@ -205,6 +227,8 @@ class CpuBackend:
             if self._group is not None and summed is not None:
                 num_rows = num_outputs if summed.only_outputs else num_tokens
                 self._group.all_reduce(summed.buffer[:num_rows])
+        if self._overflow is not None and (batch.positions % batch.block_size == 0).any():
+            self._overflow.unload()  # not sooner, as the next token would fault its block's pages in again
         return self._result[:num_outputs]
 
     def wait_for_ranks(self) -> None:
@@ -240,6 +264,7 @@ class CpuBackend:
 
     def _shape(self, spec: AttentionSpec, group: int = 0) -> AttentionShape:
         max_positions = self._layout.shard.model.max_positions
+        sparse_blocks, latest_blocks = (spec.sparse_tokens and self._layout.sparsity) or (0, 0)
         return AttentionShape(
             num_heads=spec.num_heads,
             num_kv_heads=spec.num_kv_heads,
@@ -250,6 +275,8 @@ class CpuBackend:
             group=group,
             latent_width=spec.latent.width if spec.latent else 0,
             value_norm=spec.value_norm,
+            sparse_blocks=sparse_blocks,
+            latest_blocks=latest_blocks,
             score_divisor=spec.score_divisor,
         )
 
@@ -258,7 +285,7 @@ class CpuBackend:
         # The pool gives the size, not the layout: calibration attaches an unquantized pool for a quantized layout.
         offset_bytes = self._pool.shape[1] * place.offset // self._layout.block_width
         statistics = self._codec.statistics[layer] if self._codec else None
-        return KvLayer(self._shape(spec, place.group), offset_bytes, statistics)
+        return KvLayer(self._shape(spec, place.group), offset_bytes, statistics, self._sketches.get(layer))
 
     def _prepare(self, batch: Batch) -> None:
         _native.prepare(
@@ -271,6 +298,8 @@ class CpuBackend:
             batch.states.tobytes(),
             b"" if batch.adapters is None else batch.adapters.data,
             len(batch.tables),
+            b"" if batch.sparse is None else batch.sparse.are_sparse.data,
+            b"" if batch.sparse is None else batch.sparse.unsketched.tobytes(),
         )
 
     def _record_product(

@@ -13,7 +13,7 @@ from ...model.spec import SILU, ExpertsSpec, GateSpec
 from ..base import Norm, Recurrence
 from .packing import PackedLowRank, PackedMatrix
 
-_OP = struct.Struct("8Pq4i2f9if4f6if0P4P7i0PP4i0P3P2i0P")
+_OP = struct.Struct("10Pq4i2f11if4f6if0P4P7i0PP4i0P3P2i0P")
 
 
 class Kind(IntEnum):
@@ -42,6 +42,7 @@ class Kind(IntEnum):
     ROTATE = 20
     APPEND_LATENT = 21
     RECUR = 22
+    SKETCH = 23
 
 
 class AttentionShape(NamedTuple):
@@ -56,6 +57,8 @@ class AttentionShape(NamedTuple):
     group: int = 0
     latent_width: int = 0
     value_norm: bool = False
+    sparse_blocks: int = 0
+    latest_blocks: int = 0
     score_divisor: float = 0.0
 
 
@@ -65,6 +68,7 @@ class KvLayer(NamedTuple):
     shape: AttentionShape
     offset: int = 0  # where the layer starts in a block, in bytes
     statistics: Tensor | None = None  # its part of `Codec.statistics`, if KV is quantized
+    sketches: Tensor | None = None  # as native/sketches.h lays them out, if any attention reads it sparsely
 
 
 class StateLayer(NamedTuple):
@@ -101,6 +105,7 @@ def pack_op(
     gate: GateSpec = SILU,
     router: ExpertsSpec | None = None,
     expert_scales: Tensor | None = None,
+    log_totals: Tensor | None = None,
     adapted: Adapted | None = None,
     state: StateLayer | None = None,
 ) -> bytes:
@@ -114,6 +119,8 @@ def pack_op(
         _address(key_norm.weight) if key_norm else 0,
         _address(layer.statistics),
         _address(expert_scales),
+        _address(log_totals),
+        _address(layer.sketches),
         layer.offset,
         kind,
         0 if x is None else x.shape[1],

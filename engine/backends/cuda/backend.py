@@ -2,10 +2,11 @@
 
 Nothing here waits for the device or reads a tensor's values, so a step can be captured in a graph, or queued while the
 one before it runs. Results depend, within rounding, on how tokens are batched, unless the attention is an invariant
-one. ../views.py has the layout of blocks.
+one. ../views.py has the layout of blocks. The exception is a step with the rows of long_rows.py, which does wait.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,13 +20,16 @@ from ..base import Embedding, Experts, LowRank, Norm, QkNorms, Recurrence, Weigh
 from ..batch import Batch
 from ..codec import Codec
 from ..coded import Coded
+from ..layer_kv import KvView, LayerKv
+from ..overflow import Overflow
 from ..rotary import Rotary
 from ..routing import route
-from ..views import kv_view, states_view
+from ..views import states_view
 from . import delta_net, device, grouped, kernels, paged, quantized, warming
 from .attention import AttentionKernels
 from .graphs import GraphLimits, Graphs
-from .inputs import Inputs, Overlap, count_singles, stage
+from .inputs import GroupInputs, Inputs, Overlap, count_singles, stage
+from .long_rows import LongRows, LongStep
 from .products import FastProducts, InvariantProducts, Products
 from .tables import Tables
 from .tiles import Tuner
@@ -37,6 +41,7 @@ class _Step:
     inputs: Inputs
     rotations: dict[RopeSpec, Tensor]  # each is [tokens, cosines then sines] in float32
     overlap: Overlap | None
+    long: LongStep | None
 
 
 class CudaBackend:
@@ -62,7 +67,9 @@ class CudaBackend:
         self._rotaries = {rope: Rotary(rope, device.DEVICE) for rope in layout.shard.ropes}
         self._pool = torch.empty(0)
         self._tables = Tables(layout.num_groups)
-        self._kv: list[Tensor] = []  # each layer's, as numbers or as packed codes
+        self._codec: Codec | None = None
+        self._kv: list[LayerKv] = []
+        self.long_rows: LongRows | None = None  # if there can be any
         self._codings: list[quantized.Coding] = []  # for each layer, if KV is quantized
         self._low_ranks: dict[Weight, LowRank] = {}
         self._by_adapter: grouped.Groups | None = None  # the tokens that the step under way still has
@@ -82,13 +89,18 @@ class CudaBackend:
         self._pool = pool
         self._tables = Tables(self._layout.num_groups)
         self._codings = []  # this frees the last pool's rope tables before new ones are made
-        if codec is None:
-            self._kv = [kv_view(pool, self._layout, layer) for layer in range(len(self._layout.layers))]
-        else:
-            codes, scales = codec.views(pool)
-            self._kv = [codes[:, place.depth] for place in self._layout.places]
-            self._codings = self._make_codings(codec, scales)
+        self._codec = codec
+        self.attach_overflow(None)
+        if codec is not None:
+            self._codings = self._make_codings(codec)
         self.drop_graphs()  # they hold the address of the last pool
+
+    def attach_overflow(self, overflow: Overflow | None) -> None:
+        layout = self._layout
+        self._kv = [LayerKv(layout, self._codec, layer, self._pool, overflow) for layer in range(len(layout.layers))]
+        self.long_rows = None  # this frees the last sketches before new ones are made
+        if overflow or layout.sparsity:
+            self.long_rows = LongRows(layout, len(self._pool), overflow, self._attention.invariant)
 
     def adapt(self, low_ranks: Mapping[Weight, LowRank]) -> None:
         """It captures any graphs again, so a group's ranks must all call at once."""
@@ -109,7 +121,7 @@ class CudaBackend:
         if not self._attention.compiles_by_batch:
             return
         assert self._attention.chunks is not None
-        keys, values = self._kv[0][:, 0], self._kv[0][:, -1]  # such an attention takes only layers that are alike
+        keys, values = self._kv[0].in_pool.data.unbind(1)  # such an attention takes only layers that are alike
         for rows in warming.empty_chunks(limits):
             for spec in dict.fromkeys(self._layout.layers):
                 queries = keys.new_empty(rows.most_tokens, spec.num_heads, spec.head_dim)
@@ -170,27 +182,41 @@ class CudaBackend:
     def rotate_and_append(
         self, step: _Step, layer: int, spec: AttentionSpec, qkv: Tensor, norms: QkNorms | None
     ) -> Tensor:
-        blocks = step.inputs.groups[self._layout.places[layer].group].blocks
         positions = step.inputs.positions
         rotation = step.rotations[spec.rope]
         if not self._codings:
-            keys, values = self._kv[layer].unbind(1)
-            return kernels.rotate_and_append(qkv, norms, rotation, keys, values, blocks, positions, spec.value_norm)
+            with self._writing(step, layer) as (target, blocks):
+                keys, values = target.data.unbind(1)
+                return kernels.rotate_and_append(qkv, norms, rotation, keys, values, blocks, positions, spec.value_norm)
         # Each token goes first to an unquantized block of its own, of one slot.
         kv = qkv.new_empty(len(qkv), 2, spec.num_kv_heads, spec.head_dim)
         keys, values = kv[:, :1], kv[:, 1:]
         own_blocks = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
         queries = kernels.rotate_and_append(qkv, norms, rotation, keys, values, own_blocks, positions, spec.value_norm)
-        quantized.append(kv, rotation, self._kv[layer], self._codings[layer], blocks, positions)
+        with self._writing(step, layer) as (target, blocks):
+            quantized.append(kv, rotation, target.data, self._codings[layer].over(target), blocks, positions)
         return queries
+
+    @contextmanager
+    def _writing(self, step: _Step, layer: int) -> Iterator[tuple[KvView, Tensor]]:
+        """Where a kernel is to write, and each token's block there. No kernel can reach the overflow."""
+        kv = self._kv[layer]
+        group = self._layout.places[layer].group
+        blocks = step.inputs.groups[group].blocks
+        if step.long is None or not step.long.overflows or group:
+            yield kv.in_pool, blocks
+            return
+        written = kv.in_pool.new_empty(len(blocks), block_size=1)
+        yield written, torch.arange(len(blocks), dtype=torch.int32, device=blocks.device)
+        kv[blocks, :, step.inputs.positions % self._layout.block_size] = written[:, :, 0]
 
     def rotate(self, step: _Step, spec: AttentionSpec, queries: Tensor, norm: Norm | None) -> Tensor:
         return kernels.rotate(queries.view(len(queries), -1, spec.head_dim), norm, step.rotations[spec.rope])
 
     def append_latent(self, step: _Step, layer: int, spec: AttentionSpec, latents: Tensor, norm: Norm) -> None:
-        blocks = step.inputs.groups[self._layout.places[layer].group].blocks
-        keys = self._kv[layer][:, 0]
-        kernels.append_latent(latents, norm, step.rotations[spec.rope], keys, blocks, step.inputs.positions)
+        with self._writing(step, layer) as (target, blocks):
+            keys = target.data[:, 0]
+            kernels.append_latent(latents, norm, step.rotations[spec.rope], keys, blocks, step.inputs.positions)
 
     def recur(self, step: _Step, layer: int, recurrence: Recurrence, projections: Tensor, factors: Tensor) -> Tensor:
         states = states_view(self._pool, self._layout)
@@ -200,20 +226,35 @@ class CudaBackend:
     def attend(
         self, step: _Step, layer: int, spec: AttentionSpec, queries: Tensor, sink_logits: Tensor | None
     ) -> Tensor:
+        group = self._layout.places[layer].group
         coding = self._codings[layer] if self._codings else None
+        in_pool = partial(self._attend_in_pool, layer, spec, coding, sink_logits, step.overlap)
+        if self.long_rows is None or step.long is None or group:
+            return in_pool(step.inputs.groups[group], queries)
+        return self.long_rows.attend(step.long, layer, spec, self._kv[layer], queries, coding, sink_logits, in_pool)
+
+    def _attend_in_pool(
+        self,
+        layer: int,
+        spec: AttentionSpec,
+        coding: quantized.Coding | None,
+        sink_logits: Tensor | None,
+        overlap: Overlap | None,
+        inputs: GroupInputs,
+        queries: Tensor,
+    ) -> Tensor:
         with_triton = partial(
             paged.attend, coding=coding, sink_logits=sink_logits, invariant=self._attention.invariant, tuner=self.tuner
         )
         attend_singles = self._attention.singles or with_triton
         attend_chunks = self._attention.chunks or with_triton
-        keys, values = self._kv[layer][:, 0], self._kv[layer][:, -1]
-        inputs = step.inputs.groups[self._layout.places[layer].group]
+        kv = self._kv[layer].in_pool.data
         attended = []
         for attend, rows in ((attend_singles, inputs.singles), (attend_chunks, inputs.chunks)):
             if len(rows.lengths):
-                attended.append(attend(queries[rows.tokens], keys, values, rows, spec).flatten(1))
-        if step.overlap is not None:
-            return step.overlap.join(*attended)
+                attended.append(attend(queries[rows.tokens], kv[:, 0], kv[:, -1], rows, spec).flatten(1))
+        if overlap is not None:
+            return overlap.join(*attended)
         return torch.cat(attended) if len(attended) > 1 else attended[0]
 
     def keep_outputs(self, step: _Step, residual: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -229,9 +270,10 @@ class CudaBackend:
     def run(self, forward: Callable[[_Step], Tensor], batch: Batch, from_graph: bool = True) -> Tensor:
         if self._attention.reads_past_end:
             self._clear_past_ends(batch)
-        if from_graph and self._graphs is not None and (graph := self._graphs.find(batch)):
+        long = self.long_rows.prepare(batch) if self.long_rows else None
+        if from_graph and long is None and self._graphs is not None and (graph := self._graphs.find(batch)):
             return graph.run(batch, self._tables)
-        return forward(self._prepare(stage(batch, self._tables)))
+        return forward(self._prepare(stage(batch, self._tables), long))
 
     def wait_for_ranks(self) -> None:
         if self._group is not None:
@@ -243,11 +285,12 @@ class CudaBackend:
     def lookup(self, layer: int, blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
         if self._codings:
             return self._codings[layer].codec.lookup(layer, self._pool, blocks)
-        kv = self._kv[layer][self._layout.blocks_of(layer, blocks)]
+        kv = self._kv[layer].in_pool.data[self._layout.blocks_of(layer, blocks)]
         return kv[:, 0].flatten(0, 1), kv[:, -1].flatten(0, 1)
 
-    def _make_codings(self, codec: Codec, scales: Tensor) -> list[quantized.Coding]:
+    def _make_codings(self, codec: Codec) -> list[quantized.Coding]:
         layout = self._layout
+        _, scales = codec.views(self._pool)
         positions = torch.arange(layout.shard.model.max_positions, device=device.DEVICE)
         rope_tables = {rope: rotary.table(positions).to(self.weight_dtype) for rope, rotary in self._rotaries.items()}
         return [
@@ -255,10 +298,10 @@ class CudaBackend:
             for spec, place, statistics in zip(layout.layers, layout.places, codec.statistics, strict=True)
         ]
 
-    def _prepare(self, inputs: Inputs) -> _Step:
+    def _prepare(self, inputs: Inputs, long: LongStep | None = None) -> _Step:
         self._group_by_adapter(inputs.adapters)
         rotations = {rope: rotary.table(inputs.positions) for rope, rotary in self._rotaries.items()}
-        return _Step(inputs, rotations, inputs.find_overlap())
+        return _Step(inputs, rotations, inputs.find_overlap(), long)
 
     def _group_by_adapter(self, adapters: Tensor) -> None:
         if self._low_ranks:
@@ -273,5 +316,7 @@ class CudaBackend:
         for row in range(count_singles(batch), len(batch.rows)):
             index, slot = divmod(batch.lengths.item(row) - 1, layout.block_size)
             (block,) = batch.entries(row, index)  # the attention that needs this takes no model with several groups
+            if block >= len(self._pool):  # Triton attends to that row
+                continue
             kv = self._pool[block].view(self.weight_dtype).view(layout.block_depth, 2, layout.block_size, -1)
             kv[layers, 1, slot + 1 :].zero_()

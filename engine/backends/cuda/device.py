@@ -83,6 +83,11 @@ def upload(array: NDArray[Any], into: Tensor | None = None) -> Tensor:
     return into.copy_(pinned, non_blocking=True)
 
 
+def pinned_like(tensor: Tensor) -> Tensor:
+    """Host memory from the cache that `upload` uses."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=DEVICE == "cuda")
+
+
 def bytes_at(address: int, num_bytes: int, owner: object) -> Tensor:
     """A view, as uint8, that keeps `owner` alive."""
     return torch.as_tensor(_Bytes(address, num_bytes, owner), device=DEVICE)

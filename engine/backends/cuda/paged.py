@@ -8,6 +8,8 @@ large one, and never for a length.
 
 With `invariant`, a token's bits depend on nothing else in the batch. There is then one size of tile, and keys are
 summed in *segments* that begin at fixed positions. Segments are folded in order, by one program or from one each.
+
+A row may also be attended to a `Piece` at a time, with its softmax carried from each launch to the next.
 """
 
 import math
@@ -28,6 +30,7 @@ _MAX_SPLITS = 64
 _MIN_SPLIT_KEYS = 128
 _MAX_SPLIT_KEYS = 4096  # of a decoding row, unless that would make too many splits
 _SEGMENT_KEYS = 512
+_MAX_KEY_TILE = 64
 _MAX_PARTS = 8192  # tokens times splits, which bounds the memory between the two kernels
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _NO_WINDOW = 1 << 30
@@ -42,6 +45,32 @@ class _Splits(NamedTuple):
     min_keys: int  # in each, so a short row leaves most of them empty
 
 
+class Softmax(NamedTuple):
+    """The running softmax of each (token, head) pair, in float32."""
+
+    mixed: Tensor  # [pairs, dim]
+    peaks_and_totals: Tensor  # [pairs, 2]
+
+    @classmethod
+    def of_no_keys(cls, num_pairs: int, value_dim: int) -> "Softmax":
+        peaks_and_totals = torch.zeros(num_pairs, 2, device=device.DEVICE)
+        peaks_and_totals[:, 0] = _NO_PEAK.value
+        return cls(peaks_and_totals.new_zeros(num_pairs, value_dim), peaks_and_totals)
+
+
+class Piece(NamedTuple):
+    """Some of one row's positions, whose blocks are all that `keys` and `values` have, in order."""
+
+    start: int  # a multiple of `piece_multiple`, as `end` is unless the row ends there
+    end: int
+    softmax: Softmax  # which the launch brings up to date. Its result is that of all the pieces so far
+
+
+def piece_multiple(block_size: int) -> int:
+    """Pieces that are cut there keep an invariant attention's bits."""
+    return math.lcm(block_size, _SEGMENT_KEYS, _MAX_KEY_TILE)
+
+
 def attend(
     queries: Tensor,
     keys: Tensor,
@@ -52,6 +81,7 @@ def attend(
     sink_logits: Tensor | None = None,
     invariant: bool = False,
     tuner: Tuner = UNTUNED,
+    piece: Piece | None = None,
 ) -> Tensor:
     num_tokens, num_heads, _ = queries.shape
     head_dim = spec.value_dim
@@ -63,7 +93,9 @@ def attend(
     window = min(spec.window or _NO_WINDOW, _NO_WINDOW)
 
     # The tiles fit the 99 KiB of shared memory that the smallest GPUs since Ampere have.
-    key_tile = min(64, 8192 // padded_dim) if queries.itemsize == 2 else 16  # float32 has no tensor cores to feed
+    key_tile = (
+        min(_MAX_KEY_TILE, 8192 // padded_dim) if queries.itemsize == 2 else 16
+    )  # float32 has no tensor cores to feed
     if padded_dim > 256 or (rows.most_tokens == 1 and not invariant):
         pair_tile = 16
     elif coding or invariant:  # a pair then has two queries, or two sums
@@ -72,7 +104,9 @@ def attend(
         pair_tile = 2 * key_tile
 
     num_keys = table_width * block_size
-    if invariant:
+    if piece is not None:  # the bus is slower than a program for each KV head
+        splits = _Splits(1, 0)
+    elif invariant:
         splits = _by_segment(num_keys, num_tokens, can_split=rows.most_tokens == 1 and not coding)
     else:
         num_programs = num_kv_heads * max(num_rows, num_tokens * group // pair_tile)
@@ -82,8 +116,8 @@ def attend(
     def launch(tile: Tile) -> Tensor:
         out = queries.new_empty(num_tokens, num_heads, head_dim)
         num_parts = num_tokens * num_heads * num_splits if num_splits > 1 else 1
-        parts = queries.new_empty(num_parts, head_dim, dtype=torch.float32)
-        peaks_and_totals = queries.new_empty(num_parts, 2, dtype=torch.float32)
+        parts = piece.softmax.mixed if piece else queries.new_empty(num_parts, head_dim, dtype=torch.float32)
+        peaks_and_totals = piece.softmax.peaks_and_totals if piece else parts.new_empty(num_parts, 2)
         _attend[triton.cdiv(rows.most_tokens * group, tile.size) * num_splits, num_kv_heads, num_rows](
             queries,
             keys,
@@ -99,6 +133,8 @@ def attend(
             peaks_and_totals,
             num_splits,
             splits.min_keys,
+            piece.start if piece else 0,
+            piece.end if piece else 0,
             sink_logits,
             coding.scales if coding else None,
             coding.statistics if coding else None,
@@ -117,6 +153,7 @@ def attend(
             PAIR_TILE=tile.size,
             KEY_TILE=key_tile,
             SEGMENT=_SEGMENT_KEYS if invariant else 0,
+            IN_PIECES=piece is not None,
             enable_fp_fusion=not invariant,  # or the two kernels might round a fold differently
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
@@ -130,6 +167,8 @@ def attend(
     # The loads from the table take half of the stages, so it takes 5 to have two tiles of keys in flight.
     num_stages = 5 if queries.itemsize == 2 and padded_dim <= 128 and not coding else 3
     default = Tile(pair_tile, 8 if pair_tile >= 64 else 4, num_stages)
+    if piece is not None:  # it must be launched only once
+        return launch(default)
     can_reshape = pair_tile >= 64 and num_splits == 1 and not invariant  # where splits begin follows the pairs' tile
     sizes = (num_heads, spec.head_dim, *keys.shape[1:], spec.window, rows.most_tokens == 1)
     shape = ("attend", queries.dtype, sizes, coding.codec.bits if coding else 0, invariant, can_reshape)
@@ -162,7 +201,7 @@ def _by_segment(num_keys: int, num_tokens: int, can_split: bool) -> _Splits:
     return _Splits(num_segments if can_split and num_tokens * num_segments <= _MAX_PARTS else 1, 0)
 
 
-@triton.jit(do_not_specialize=["width", "window", "num_splits", "min_share"])
+@triton.jit(do_not_specialize=["width", "window", "num_splits", "min_share", "piece_start", "piece_end"])
 def _attend(
     queries,
     keys,
@@ -178,6 +217,8 @@ def _attend(
     peaks_and_totals,
     num_splits,
     min_share,
+    piece_start,
+    piece_end,
     sink_logits,
     scales,
     statistics,
@@ -198,6 +239,7 @@ def _attend(
     PAIR_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     SEGMENT: tl.constexpr,  # 0 unless it is invariant
+    IN_PIECES: tl.constexpr,
 ):
     first_pair = tl.program_id(0) // num_splits * PAIR_TILE
     split = tl.program_id(0) % num_splits
@@ -240,7 +282,10 @@ def _attend(
     window_start = tl.maximum(first_position + 1 - window, 0)
     sinks_end: tl.constexpr = (SINKS + KEY_TILE - 1) // KEY_TILE * KEY_TILE
     gap = tl.maximum(window_start // KEY_TILE * KEY_TILE - sinks_end, 0)
-    if SEGMENT:
+    if IN_PIECES:
+        first = _walked(piece_start, sinks_end, gap)
+        last = _walked(tl.minimum(piece_end, end), sinks_end, gap)
+    elif SEGMENT:
         first = _walked(split * SEGMENT, sinks_end, gap)
         last = _walked(tl.where(num_splits == 1, end, tl.minimum((split + 1) * SEGMENT, end)), sinks_end, gap)
     else:
@@ -253,12 +298,18 @@ def _attend(
         return
 
     peak, total, mixed = _no_keys(PAIR_TILE, PADDED_DIM)
-    if SEGMENT:
-        segment = split
+    if IN_PIECES:
+        past_peak = tl.load(peaks_and_totals + 2 * part, is_pair, _NO_PEAK)
+        past_total = tl.load(peaks_and_totals + 2 * part + 1, is_pair, 0.0)
+        past_mixed = tl.load(parts + part[:, None] * DIM + dims, real, 0.0)
+    elif SEGMENT:
         past_peak, past_total, past_mixed = _no_keys(PAIR_TILE, PADDED_DIM)
+    if SEGMENT:
+        segment = split + piece_start // SEGMENT
     if sink_logits is not None:  # the first split starts as if it had seen one key
-        peak = tl.where(split == 0, tl.load(sink_logits + kv_head * GROUP + pairs % GROUP) * _LOG2_E, peak)
-        total = tl.where(split == 0, total + 1, total)
+        is_first = split + piece_start == 0
+        peak = tl.where(is_first, tl.load(sink_logits + kv_head * GROUP + pairs % GROUP) * _LOG2_E, peak)
+        total = tl.where(is_first, total + 1, total)
     for place in range(first, last, KEY_TILE):
         first_key = place + tl.where(place < sinks_end, 0, gap)
         if SEGMENT:  # noqa: SIM102  the outer test is the compiler's
@@ -268,7 +319,10 @@ def _attend(
                 peak, total, mixed = _no_keys(PAIR_TILE, PADDED_DIM)
         seen = first_key + tl.arange(0, KEY_TILE)
         is_key = (seen < end) & ((seen >= window_start) | (seen < SINKS))
-        blocks = tl.load(tables + row * width + seen // BLOCK_SIZE, is_key, 0).to(tl.int64)
+        if IN_PIECES:
+            blocks = ((seen - piece_start) // BLOCK_SIZE).to(tl.int64)
+        else:
+            blocks = tl.load(tables + row * width + seen // BLOCK_SIZE, is_key, 0).to(tl.int64)
         vectors = seen % BLOCK_SIZE * KV_HEADS + kv_head
         written = is_key[:, None] & (dims < DIM)
         if BITS:
@@ -307,16 +361,24 @@ def _attend(
         total = total * fade + tl.sum(weights, 1)
         peak = new_peak
 
-    if SEGMENT:
+    if IN_PIECES or SEGMENT:
         peak, total, mixed = _fold(past_peak, past_total, past_mixed, peak, total, mixed)
+    if IN_PIECES:
+        tl.debug_barrier()  # every thread has loaded what is about to be overwritten
+        _store_part(parts, peaks_and_totals, part, dims, peak, total, mixed, is_pair, DIM)
     if BITS:  # in 16 bits, which could not hold the sums as they are
         mixed = hadamard(_mean(total, mixed).to(query.dtype), HADAMARD) * total[:, None]
     if num_splits == 1:
         tl.store(out + heads[:, None] * DIM + dims, _mean(total, mixed), real)
     else:
-        tl.store(parts + part[:, None] * DIM + dims, mixed, real)
-        tl.store(peaks_and_totals + 2 * part, peak, is_pair)
-        tl.store(peaks_and_totals + 2 * part + 1, total, is_pair)
+        _store_part(parts, peaks_and_totals, part, dims, peak, total, mixed, is_pair, DIM)
+
+
+@triton.jit
+def _store_part(parts, peaks_and_totals, part, dims, peak, total, mixed, is_pair, DIM: tl.constexpr):
+    tl.store(parts + part[:, None] * DIM + dims, mixed, is_pair[:, None] & (dims < DIM))
+    tl.store(peaks_and_totals + 2 * part, peak, is_pair)
+    tl.store(peaks_and_totals + 2 * part + 1, total, is_pair)
 
 
 @triton.jit(do_not_specialize=["num_splits"])

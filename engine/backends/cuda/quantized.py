@@ -3,13 +3,14 @@
 fp8 is converted with integer arithmetic, since Ampere has no instruction for it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..codec import Codec
+from ..layer_kv import KvView
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Coding:
     scales: Tensor  # [blocks, key or value, slots, KV heads]
     statistics: Tensor  # [KV heads, 3, dim]
     rope_table: Tensor  # [positions, cosines then sines] in the model's dtype
+
+    def over(self, kv: KvView) -> "Coding":
+        """For other blocks of the layer than the pool's."""
+        assert kv.scales is not None
+        return replace(self, scales=kv.scales)
 
     @property
     def constants(self) -> dict[str, int]:

@@ -9,6 +9,8 @@
 // If the block size or head_dim is not a multiple of kLanes, a strip is a single token's plain key and value, and
 // attention copies what it needs into full strips. codes.h has the strips of quantized KV.
 // A latent always has such a strip, with the key alone, as its value is the start of that.
+//
+// Attention can also read a GPU worker's overflow, as strips of a single token that lie as `Strides` says.
 
 struct StripShape {
   int num_tokens, num_dims;
@@ -20,18 +22,19 @@ struct StripShape {
   }
 };
 
-// One layer's part of the pool.
+// One layer's part of the pool and of its overflow.
 struct Blocks {
-  bool is_latent, in_place;
+  bool is_latent, is_foreign, in_place;
   StripShape shape;
   CodeShape code_shape;
   int block_size;
-  size_t table_offset, block_elements, token_elements, head_elements;
-  Bf16* data;
+  size_t table_offset, block_elements, token_elements, head_elements, value_offset, num_in_pool;
+  Bf16 *data, *overflow;
 
   Blocks(const Pool& pool, const Batch& batch, const Op& op)
       : is_latent(op.attention.latent_width != 0),
-        in_place(!is_latent && pool.block_size % kLanes == 0 && op.attention.head_dim % kLanes == 0),
+        is_foreign(pool.strides.token != 0),
+        in_place(!is_latent && !is_foreign && pool.block_size % kLanes == 0 && op.attention.head_dim % kLanes == 0),
         shape{in_place ? kLanes : 1, op.attention.head_dim},
         code_shape{shape.num_tokens, shape.num_dims * pool.coding.bits / 8},
         block_size(pool.block_size),
@@ -39,12 +42,23 @@ struct Blocks {
         block_elements(pool.block_elements),
         token_elements(code_shape.width ? code_shape.width + 2 : (is_latent ? 1 : 2) * shape.num_dims),
         head_elements(block_size * token_elements),
-        data(pool.data + op.layer_offset / sizeof(Bf16)) {}
+        value_offset(value(0, 0)),
+        num_in_pool(pool.num_blocks),
+        data(pool.data + op.layer_offset / sizeof(Bf16)),
+        overflow(pool.overflow.data ? pool.overflow.data + op.layer_offset / sizeof(Bf16) : nullptr) {
+    if (is_foreign)
+      token_elements = pool.strides.token, head_elements = pool.strides.head, value_offset = pool.strides.value;
+  }
 
+  size_t block_at(const int32_t* table, int position) const { return table[table_offset + position / block_size]; }
+
+  Bf16* head_of(size_t block, int head) const {
+    Bf16* start = block < num_in_pool ? data + block * block_elements : overflow + (block - num_in_pool) * block_elements;
+    return start + head * head_elements;
+  }
   Bf16* strip(const int32_t* table, int position, int head) const {
     const size_t first_token = position % block_size - slot(position);
-    const size_t block = table[table_offset + position / block_size];
-    return data + block * block_elements + head * head_elements + first_token * token_elements;
+    return head_of(block_at(table, position), head) + first_token * token_elements;
   }
   uint8_t* codes(const int32_t* table, int position, int head) const {
     return reinterpret_cast<uint8_t*>(strip(table, position, head));

@@ -4,13 +4,20 @@
 // a copy of some library function that this machine cannot run.
 #pragma once
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
+#include <cerrno>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <stdexcept>
+#include <system_error>
 #include <type_traits>
 #include <vector>
 
@@ -69,6 +76,7 @@ enum class Kind : int32_t {
   rotate,
   append_latent,
   recur,
+  sketch,
 };
 
 // One layer's attention, as `AttentionSpec` of model/spec.py has it.
@@ -78,6 +86,7 @@ struct Attention {
   int32_t window, sink_tokens;
   int32_t group;  // of layers, whose table it uses
   int32_t latent_width, value_norm;  // the first is 0 unless attention is latent
+  int32_t sparse_blocks, latest_blocks;  // as `Sparsity` of kv/sparse.py has them, or 0 if every token reads all
   float score_divisor;
 
   int value_dim() const { return latent_width ? latent_width : head_dim; }
@@ -127,6 +136,8 @@ struct Op {
   const float* key_norm;
   const float* statistics;  // the layer's, if KV is quantized
   const float* expert_scales;
+  float* log_totals;     // [rows, heads], if wanted: in base 2, of each softmax's sum
+  uint8_t* sketches;     // the layer's, if its attention is sparse
   int64_t layer_offset;  // where the layer's KV starts in a block, in bytes
   Kind kind;
   int32_t x_width, out_width, vocab_size;
@@ -159,17 +170,33 @@ struct Coding {
   float ratio = 0;
 };
 
+// The blocks whose ids follow the pool's, as `Overflow` of backends/overflow.py has them.
+struct Overflow {
+  Bf16* data = nullptr;
+  size_t num_blocks = 0;
+  int file = -1;  // if they are on disk. They are then written through `data`, and read from this
+};
+
+// How far apart a token's KV lies from the next token's and the next head's, and its value from its key, in the blocks
+// of a torch backend. They are all 0 in this backend's own.
+struct Strides {
+  size_t token = 0, head = 0, value = 0;
+};
+
 struct Pool {
   Bf16* data = nullptr;
   size_t num_blocks = 0, block_elements = 0;
   int block_size = 0;
   Coding coding;
+  Overflow overflow;
+  Strides strides;
 };
 
 struct Token {
   int32_t id, position;
   const int32_t* table;  // its row's blocks, for the first group of layers
   bool ends_row;         // no token of the batch has the next slot
+  bool is_sparse;
   int32_t adapter;       // 0 is none
 };
 
@@ -177,6 +204,7 @@ struct Batch {
   std::vector<Token> tokens;
   std::vector<int32_t> tables, outputs, row_starts;
   std::vector<int32_t> states;  // [rows, blocks]
+  std::vector<int32_t> unsketched;  // the blocks that sparse tokens choose from, and whose sketches are yet to be made
   size_t group_stride = 0;  // from a row's table to its table for the next group
   // The tokens again, with rows that start on the same block side by side, and where each team of them starts.
   // A team attends together, so that a block which its tokens share is read once.
@@ -196,7 +224,9 @@ struct Batch {
     team_starts.assign(1, 0);
     for (int index = 1; index < int(order.size()); ++index) {
       const bool is_full = index - team_starts.back() == max_size;
-      if (is_full || first_block(order[index]) != first_block(order[index - 1])) team_starts.push_back(index);
+      const bool is_alone = tokens[order[index]].is_sparse || tokens[order[index - 1]].is_sparse;
+      if (is_full || is_alone || first_block(order[index]) != first_block(order[index - 1]))
+        team_starts.push_back(index);
     }
     team_starts.push_back(int(order.size()));
     max_team_size = max_size;
@@ -248,6 +278,8 @@ struct alignas(128) Scratch {
     char bytes[64];
   };
   std::vector<Line> lines;
+  std::vector<float> merits;  // of the blocks that a sparse token chooses from
+  std::vector<int32_t> indices;
   int holds = -1;  // which of the job's inputs it has a copy of
 };
 
@@ -286,9 +318,11 @@ struct Engine {
   Routing routing;
   Grouping grouping;  // of the product under way, by head or by adapter
   std::vector<Band> bands;
+  std::vector<int32_t> choices;  // [tokens, KV heads, blocks], for the sparse tokens of the attention under way
   std::vector<Rope> ropes;
   Threads threads;
   std::vector<Scratch> scratch;
+  std::atomic<int> read_error{0};  // the errno of a task that could not read the overflow
 };
 
 // Python sees a ValueError. Never call it from a task.

@@ -23,7 +23,11 @@
 #include "experts.h"
 #include "codes.h"
 #include "blocks.h"
+#include "disk.h"
 #include "span.h"
+#include "team.h"
+#include "sketches.h"
+#include "sparse.h"
 #include "attention.h"
 #include "delta_net.h"
 // clang-format on
@@ -93,6 +97,7 @@ inline void execute(Engine& engine, const Op& op, int num_rows) {
     case Kind::rotate: return rotate_queries(engine, op, num_rows);
     case Kind::append_latent: return append_latent(engine, op, num_rows);
     case Kind::recur: return recur(engine, op);
+    case Kind::sketch: return sketch(engine, op);
     case Kind::attend: return attend(engine, op);
     case Kind::keep: return keep(engine.batch, op);
     case Kind::copy: return void(std::copy_n(op.x, size_t(num_rows) * op.x_width, op.out));

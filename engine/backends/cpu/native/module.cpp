@@ -4,7 +4,6 @@
 #include <Python.h>
 
 #include <memory>
-#include <numeric>
 #include <stdexcept>
 #include <string>
 
@@ -157,7 +156,20 @@ PyObject* attach(PyObject* args) {
   if (!PyArg_ParseTuple(args, "O&Knni|ipiif", to_engine, &engine, &address, &num_blocks, &block_bytes, &block_size,
                         &coding.bits, &coding.floating, &coding.hadamard_size, &coding.num_tries, &coding.ratio))
     return nullptr;
-  engine->pool = {reinterpret_cast<Bf16*>(address), size_t(num_blocks), block_bytes / sizeof(Bf16), block_size, coding};
+  engine->pool = {reinterpret_cast<Bf16*>(address), size_t(num_blocks), block_bytes / sizeof(Bf16), block_size, coding,
+                  {}, {}};
+  Py_RETURN_NONE;
+}
+
+PyObject* attach_overflow(PyObject* args) {
+  Engine* engine;
+  unsigned long long address;
+  Py_ssize_t num_blocks, token = 0, head = 0, value = 0;
+  int file;
+  if (!PyArg_ParseTuple(args, "O&Kni|nnn", to_engine, &engine, &address, &num_blocks, &file, &token, &head, &value))
+    return nullptr;
+  engine->pool.overflow = {reinterpret_cast<Bf16*>(address), size_t(num_blocks), file};
+  engine->pool.strides = {size_t(token), size_t(head), size_t(value)};
   Py_RETURN_NONE;
 }
 
@@ -165,28 +177,33 @@ PyObject* attach(PyObject* args) {
 // so blocks are checked here, and tokens by the op that embeds them.
 PyObject* prepare(PyObject* args) {
   Engine* engine;
-  Array<int32_t> ids, positions, row_starts, tables, outputs, states, adapters;
+  Array<int32_t> ids, positions, row_starts, tables, outputs, states, adapters, sparse, unsketched;
   int num_groups;
-  if (!PyArg_ParseTuple(args, "O&y*y*y*y*y*y*y*i", to_engine, &engine, &ids.view, &positions.view, &row_starts.view,
-                        &tables.view, &outputs.view, &states.view, &adapters.view, &num_groups))
+  if (!PyArg_ParseTuple(args, "O&y*y*y*y*y*y*y*i|y*y*", to_engine, &engine, &ids.view, &positions.view,
+                        &row_starts.view, &tables.view, &outputs.view, &states.view, &adapters.view, &num_groups,
+                        &sparse.view, &unsketched.view))
     return nullptr;
   const int num_rows = row_starts.size() - 1;
   require(num_rows > 0 && num_groups > 0 && ids.size() > 0, "the batch is empty");
   for (const int32_t position : positions) require(position >= 0, "a position is negative");
-  for (const Array<int32_t>* blocks : {&tables, &states})
-    for (const int32_t block : *blocks) require(size_t(block) < engine->pool.num_blocks, "a block is outside the pool");
+  const size_t num_blocks = engine->pool.num_blocks + engine->pool.overflow.num_blocks;
+  for (const Array<int32_t>* blocks : {&tables, &unsketched})
+    for (const int32_t block : *blocks) require(size_t(block) < num_blocks, "a block is outside the pool");
+  for (const int32_t block : states) require(size_t(block) < engine->pool.num_blocks, "a block is outside the pool");
   Batch& batch = engine->batch;
   batch.tables.assign(tables.begin(), tables.end());
   batch.outputs.assign(outputs.begin(), outputs.end());
   batch.row_starts.assign(row_starts.begin(), row_starts.end());
   batch.states.assign(states.begin(), states.end());
+  batch.unsketched.assign(unsketched.begin(), unsketched.end());
   batch.group_stride = tables.size() / num_groups;
   batch.tokens.clear();
   for (int row = 0; row < num_rows; ++row) {
     const int32_t* table = &batch.tables[size_t(row) * (batch.group_stride / num_rows)];
     const int32_t adapter = adapters.size() ? adapters[row] : 0;
-    for (int token = row_starts[row]; token < row_starts[row + 1]; ++token)
-      batch.tokens.push_back({ids[token], positions[token], table, token + 1 == row_starts[row + 1], adapter});
+    const bool is_sparse = sparse.size() && sparse[row];
+    for (int token = row_starts[row], end = row_starts[row + 1]; token < end; ++token)
+      batch.tokens.push_back({ids[token], positions[token], table, token + 1 == end, is_sparse, adapter});
   }
   // A draft token is a row of its own. The token before it must not clear its slot from another thread.
   const int size = engine->pool.block_size;
@@ -216,6 +233,8 @@ PyObject* run(PyObject* args) {
     }
     engine->threads.release_cores();
   }
+  if (const int error = engine->read_error.exchange(0))
+    throw std::system_error(error, std::generic_category(), "the KV under kv.disk_path cannot be read");
   Py_RETURN_NONE;
 }
 
@@ -242,6 +261,7 @@ PyMethodDef methods[] = {
     {"create", guarded<create>, METH_VARARGS, "A new engine, with its own threads, and perhaps on shared cores."},
     {"add_rope", guarded<add_rope>, METH_VARARGS, "Give an engine a rotary embedding, and return its index for ops."},
     {"attach", guarded<attach>, METH_VARARGS, "Give an engine its KV pool."},
+    {"attach_overflow", guarded<attach_overflow>, METH_VARARGS, "Give that pool its overflow."},
     {"prepare", guarded<prepare>, METH_VARARGS, "Set the batch that ops work on."},
     {"run", guarded<run>, METH_VARARGS, "Execute packed ops."},
     {},
