@@ -16,7 +16,8 @@ from typing import NamedTuple, Self
 VERSION = 1  # goes into the keys of the blocks that are computed so. It must change with the rule
 MIN_BLOCKS = 4
 _LATEST_SHARE = 8  # one in so many
-_PADDING = 16
+_DIM_PADDING = 64
+_TOKEN_PADDING = 16
 
 
 class Sparsity(NamedTuple):
@@ -35,5 +36,6 @@ def first_sparse_position(num_prompt_tokens: int, sparse_tokens: int) -> int:
 
 def sketch_bytes(head_dim: int, block_size: int) -> int:
     """For one KV head of one block. Each dim has two numbers of 16 bits, and two bits for each token."""
-    num_dims, num_tokens = (size + -size % _PADDING for size in (head_dim, block_size))
+    num_dims = head_dim + -head_dim % _DIM_PADDING
+    num_tokens = block_size + -block_size % _TOKEN_PADDING
     return num_dims * (4 + num_tokens // 4)

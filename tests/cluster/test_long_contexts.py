@@ -83,7 +83,7 @@ def test_batch_fork_preemption_and_kill(saved, tmp_path, family, sparse_tokens):
     kv = {"block_size": 16, "sparse_tokens": sparse_tokens}
     expected = each_alone(checkpoint, REQUESTS, kv)
     layout = KvLayout(Shard.of(checkpoint.spec), "bfloat16", 16)
-    num_blocks = 8 + 4 * (layout.num_groups - 1) + 3 * layout.num_state_blocks * 2
+    num_blocks = 11 + 2 * (layout.num_groups - 1) + 2 * layout.num_state_blocks
     kv |= {"memory": num_blocks * layout.block_bytes} | in_tier("disk", tmp_path)
 
     async def check():
