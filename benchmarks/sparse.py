@@ -4,7 +4,7 @@
 
 A haystack is a passage of the text with twenty facts planted at even depths. Each fact is asked for in three ways. The
 question is prompt, and so exact. The answer is generated: it is given its first words, and must go on with all five
-digits of the number. Perplexity is over the last tokens of another passage, each taken as generated.
+digits of the number. Perplexity is over the last tokens of each haystack, taken as generated.
 """
 
 import argparse
@@ -100,10 +100,10 @@ def recall(context: Context, length: int, numbers: dict[str, int], encode: Encod
     return shares
 
 
-def perplexity(context: Context, passage: Tokens, sparse: bool) -> float:
+def loss(context: Context, passage: Tokens, sparse: bool) -> float:
     start = len(passage) - SCORED_TOKENS - 1
     logits = context.logits(passage[start:-1], start, sparse)
-    return math.exp(torch.nn.functional.cross_entropy(logits, torch.tensor(passage[start + 1 :])))
+    return float(torch.nn.functional.cross_entropy(logits, torch.tensor(passage[start + 1 :])))
 
 
 def print_speeds(context: Context, length: int, folder: str) -> None:
@@ -159,7 +159,9 @@ def main() -> None:
     placement = Placement("cpu", os.cpu_count(), 1.0, vector_paths()[0])
 
     depths = [f"{100 * index // NUM_DEPTHS}-{100 * (index + 1) // NUM_DEPTHS}%" for index in range(NUM_DEPTHS)]
-    print("| Attention |", *(f"{depth} |" for depth in depths), "Perplexity |\n" + "|---" * (NUM_DEPTHS + 2) + "|")
+    print(
+        "| Attention |", *(f"{depth} |" for depth in depths), "All | Perplexity |\n" + "|---" * (NUM_DEPTHS + 3) + "|"
+    )
     window = {"window": args.sparse_tokens, "sink_tokens": 4}
     for kv, modes in (
         (window, {"window": False}),
@@ -168,17 +170,17 @@ def main() -> None:
         config = Config(model=args.model, kv={"block_size": BLOCK_SIZE, "memory": memory} | kv)
         context = Context(load_runner(checkpoint, config, placement, partial(torch.zeros, dtype=torch.uint8)))
         shares = {name: [] for name in modes}
+        losses = {name: [] for name in modes}
         for seed in range(args.haystacks):
             tokens, numbers = haystack(text, args.tokens, seed, encode)
             context.prefill(tokens)
             for name, sparse in modes.items():
                 shares[name].append(recall(context, len(tokens), numbers, encode, sparse))
-        passage = text[-args.tokens :]
-        context.prefill(passage[:-SCORED_TOKENS])
-        for name, sparse in modes.items():
+                losses[name].append(loss(context, tokens, sparse))  # last, as a sparse run changes the haystack's KV
+        for name in modes:
             by_depth = torch.tensor(shares[name]).view(args.haystacks, NUM_DEPTHS, -1).mean((0, 2))
-            cells = (f"{share:.0%} |" for share in by_depth)
-            print(f"| {name} |", *cells, f"{perplexity(context, passage, sparse):.2f} |", flush=True)
+            cells = (f"{share:.0%} |" for share in (*by_depth, by_depth.mean()))
+            print(f"| {name} |", *cells, f"{math.exp(mean(losses[name])):.2f} |", flush=True)
     with tempfile.TemporaryDirectory(dir=".") as folder:
         print_speeds(context, args.tokens, folder)
 

@@ -156,17 +156,14 @@ class KvLayout:
 
     @cached_property
     def sparsity(self) -> Sparsity | None:
-        """The same on every rank, even on one whose own layers are all exact."""
+        """The same on every rank, even on one whose own layers all slide."""
         sparse_tokens = max(attention.sparse_tokens or 0 for attention in self.shard.model.attentions)
         return Sparsity.of(sparse_tokens, self.block_size) if sparse_tokens else None
 
     @cached_property
     def sketched_layers(self) -> tuple[int, ...]:
         """Those of `layers` that a sparse attention reads."""
-        shard = self.shard
-        attentions = zip(shard.layers, (layer.attention for layer in shard.layer_specs), strict=True)
-        readers = [index for index, each in attentions if isinstance(each, AttentionSpec) and each.sparse_tokens]
-        return tuple(dict.fromkeys(map(shard.storage_index, readers)))
+        return tuple(index for index, layer in enumerate(self.layers) if layer.sparse_tokens)
 
     @property
     def sketch_bytes(self) -> int:

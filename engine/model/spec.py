@@ -13,8 +13,6 @@ from ..errors import StartError
 from .formats import Format, Scheme
 from .tensors import TensorTable
 
-_MAX_EXACT_LAYERS = 2  # under `kv.sparse_tokens`
-
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -251,16 +249,14 @@ class ModelSpec:
         return replace(self, layers=tuple(layer.with_attention(narrow) for layer in self.layers))
 
     def sparse(self, sparse_tokens: int | None) -> Self:
-        """The model as `kv.sparse_tokens` makes it. The first layers spread their attention widely, and stay exact."""
+        """The model as `kv.sparse_tokens` makes it. A layer with a window keeps to that."""
         if sparse_tokens is None:
             return self
-        num_exact = min(_MAX_EXACT_LAYERS, len(self.layers) // 4)
 
         def thin(own: AttentionSpec) -> AttentionSpec:
             return own if own.window else replace(own, sparse_tokens=sparse_tokens)
 
-        later = (layer.with_attention(thin) for layer in self.layers[num_exact:])
-        return replace(self, layers=(*self.layers[:num_exact], *later))
+        return replace(self, layers=tuple(layer.with_attention(thin) for layer in self.layers))
 
     def quantized(self, quantization: str) -> Self:
         """The model as that key of the config makes it."""

@@ -25,8 +25,16 @@ _CONFIG_KEYS = (
     "kv.block_size",
     "kv.memory",
     "kv.window",
+    "kv.host_memory",
+    "kv.disk_path",
+    "kv.disk_size",
+    "kv.sparse_tokens",
 )
 _CPU_LINK_GB_S = 10.0  # a copy within one host's memory
+# The assumed rates of reading a context.
+_CPU_MEMORY_GB_S = 20.0
+_PCIE_GB_S = 20.0
+_DISK_GB_S = 2.0
 
 
 def add_commands(commands: Commands) -> None:
@@ -74,7 +82,8 @@ def _config(options: argparse.Namespace) -> "Config":
 
 def _device(options: argparse.Namespace, config: "Config") -> "Device":
     from ..engine.host import memory_bytes
-    from ..planner.sizing.gpus import find_gpu, link_bytes_s
+    from ..planner.sizing.contexts import ReadRates
+    from ..planner.sizing.gpus import find_gpu, link_bytes_s, memory_bytes_s
     from ..planner.sizing.sizing import Device
 
     is_gpu = options.device.lower() != "cpu"
@@ -83,6 +92,7 @@ def _device(options: argparse.Namespace, config: "Config") -> "Device":
         name = gpu.name
         total_bytes = int(gpu.memory_gib * 2**30)
         link_speed = link_bytes_s(gpu)
+        rates = ReadRates(memory_bytes_s(gpu), _PCIE_GB_S * 1e9, _DISK_GB_S * 1e9)
         num_ranks = options.workers or 1
     elif config.device == "cuda":
         raise RequestError(f"{options.model} is for GPUs: name one, as in --device h100")
@@ -90,6 +100,7 @@ def _device(options: argparse.Namespace, config: "Config") -> "Device":
         name = "cpu"
         total_bytes = memory_bytes()
         link_speed = _CPU_LINK_GB_S * 1e9
+        rates = ReadRates(_CPU_MEMORY_GB_S * 1e9, _CPU_MEMORY_GB_S * 1e9, _DISK_GB_S * 1e9)
         num_workers = options.workers or config.written_workers or 2
         num_ranks = num_workers * config.num_ranks
 
@@ -97,7 +108,7 @@ def _device(options: argparse.Namespace, config: "Config") -> "Device":
         total_bytes = int(options.memory_gib * 2**30)
     if options.link_gb_s:
         link_speed = options.link_gb_s * 1e9
-    return Device(name, is_gpu, total_bytes // num_ranks, link_speed)
+    return Device(name, is_gpu, total_bytes // num_ranks, link_speed, rates)
 
 
 def _pool_is_estimated(config: "Config", device: "Device") -> bool:
@@ -133,7 +144,23 @@ def _describe(config: "Config", device: "Device", batch: "Batch", sizes: "Sizes"
     if config.num_ranks > 1:
         each = f"each of {config.num_ranks} ranks" + (f" of {each}" if config.has_pools else "")
     title = f"{config.model} on {device.name}, for {each} with {_bytes(device.memory_bytes)}"
-    return "\n".join([title, "", *(f"{name:<24}{fact}" for name, fact in facts.items()), "", align(rows)])
+    lines = [title, "", *(f"{name:<24}{fact}" for name, fact in facts.items()), "", align(rows)]
+    if sizes.contexts:
+        lines += ["", align(_context_rows(config, device, sizes))]
+    return "\n".join(lines)
+
+
+def _context_rows(config: "Config", device: "Device", sizes: "Sizes") -> list[list[str]]:
+    from ..planner.sizing.contexts import EXAMPLE_SPARSE_TOKENS
+
+    sparse = f"kv.sparse_tokens: {config.kv.sparse_tokens or EXAMPLE_SPARSE_TOKENS}"
+    rows = [["read from", "longest context", "of the tier", "a token reads it in", sparse]]
+    for context in sizes.contexts:
+        place = f"{context.place}, at {getattr(device.read_rates, context.place) / 1e9:,.0f} GB/s"
+        taken = _bytes(context.tier_bytes) if context.tier_bytes else "-"
+        times = ("-" if ms is None else f"{ms:,.1f} ms" for ms in (context.read_ms, context.sparse_read_ms))
+        rows.append([place, f"{context.tokens:,}", taken, *times])
+    return rows
 
 
 def _bytes(number: int) -> str:

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ...engine import defaults
 from ...engine.config import Config
 from ...engine.errors import RequestError, StartError
 from ...engine.kv.layout import DTYPE_BYTES, KvLayout
 from ...engine.model.spec import ModelSpec
 from ...engine.scheduling.cost import StepCost
-from ...engine.step import RunnerInfo
 from ..simulator.machine import Machine
 from .models import (
     expert_number_bytes,
     head_number_bytes,
+    info_of,
     layer_weight_bytes,
     layout_of,
     num_expert_weights,
@@ -134,6 +136,10 @@ def _attention_cost(layout: KvLayout, byte_ms: float, operation_ms: float) -> St
     return StepCost(0.0, row_ms, token_ms, key_ms, pair_ms)
 
 
+def memory_bytes_s(gpu: Gpu) -> float:
+    return gpu.memory_gb_s * 1e9 * _MEMORY_SHARE
+
+
 def link_bytes_s(gpu: Gpu) -> float:
     return gpu.link_gb_s * 1e9 * _LINK_SHARE
 
@@ -144,22 +150,10 @@ def estimate(spec: ModelSpec, config: Config, gpu: Gpu) -> Machine:
     num_bytes = config.kv.memory or pool_bytes(layout, config, gpu.memory_gib * 2**30)
     if num_bytes <= 0:
         raise StartError(f"{config.model} does not fit on {config.num_ranks} of {gpu.name}: raise tensor_parallel")
-    info = RunnerInfo(
+    info = replace(
+        info_of(layout, config, "cuda", layout.blocks_in(num_bytes)),
         backend=f"{gpu.name} (estimated)",
         fingerprint=f"{gpu.name} {config.tensor_parallel} {config.pipeline_parallel}".encode(),
-        num_blocks=layout.blocks_in(num_bytes),
-        block_size=layout.block_size,
-        max_batch=defaults.max_batch(config, "cuda"),
-        chunk_tokens=defaults.chunk_tokens(config, "cuda"),
-        window=layout.shard.model.window,
-        sink_tokens=layout.shard.model.sink_tokens,
-        num_groups=layout.num_groups,
-        group_window=layout.group_window,
-        num_state_blocks=layout.num_state_blocks,
-        num_layers=len(layout.shard.layers),
-        num_residual_blocks=layout.num_residual_blocks(layout.dtype),
-        chosen_share=spec.chosen_share,
-        num_stages=config.pipeline_parallel,
     )
     block_ms = layout.block_bytes / link_bytes_s(gpu) * 1000
     cost = StepCost.mean(step_cost(stage, gpu) for stage in stage_layouts(spec, config))

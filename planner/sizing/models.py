@@ -11,6 +11,7 @@ from ...engine.model.formats import Scheme
 from ...engine.model.shard import Shard, as_configured
 from ...engine.model.spec import ModelSpec
 from ...engine.model.tensors import EMBEDDING, HEAD, OWN_EMBEDDING, TensorSpec
+from ...engine.step import RunnerInfo
 from .presets import PRESETS
 
 
@@ -29,6 +30,28 @@ def find_spec(model: str, revision: str | None = None) -> ModelSpec:
 
     _, spec = read_config(ModelFiles.resolve(model, revision))
     return spec
+
+
+def info_of(layout: KvLayout, config: Config, device: str, num_blocks: int) -> RunnerInfo:
+    """What a runner with that pool would say of itself, but for its names."""
+    model = layout.shard.model
+    return RunnerInfo(
+        backend="",
+        fingerprint=b"",
+        num_blocks=num_blocks,
+        block_size=layout.block_size,
+        max_batch=defaults.max_batch(config, device),
+        chunk_tokens=defaults.chunk_tokens(config, device),
+        window=model.window,
+        sink_tokens=model.sink_tokens,
+        num_groups=layout.num_groups,
+        group_window=layout.group_window,
+        num_state_blocks=layout.num_state_blocks,
+        num_layers=len(layout.shard.layers),
+        num_residual_blocks=layout.num_residual_blocks(layout.dtype),
+        chosen_share=model.chosen_share,
+        num_stages=config.pipeline_parallel,
+    )
 
 
 def num_layer_weights(shard: Shard) -> int:

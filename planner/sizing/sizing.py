@@ -11,7 +11,8 @@ from ...engine.kv.keys import num_blocks_for
 from ...engine.kv.layout import CODE_BITS, KvLayout
 from ...engine.model.spec import ModelSpec
 from . import gpus
-from .models import layout_of, weight_bytes
+from .contexts import Context, ReadRates, longest_contexts
+from .models import info_of, layout_of, weight_bytes
 
 _EXAMPLE_RANKS = (1, 2, 4, 8)
 
@@ -24,6 +25,7 @@ class Device:
     is_gpu: bool
     memory_bytes: int
     link_bytes_s: float
+    read_rates: ReadRates
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Sizes:
     max_batch: int  # that a step takes
     handoff_ms: float  # for one sequence, if none of it overlaps with prefill
     variants: list[Variant]
+    contexts: list[Context]
 
 
 class _Fit(NamedTuple):
@@ -83,6 +86,7 @@ def size(spec: ModelSpec, config: Config, device: Device, batch: Batch) -> Sizes
         saved_share = round(1 - changed.batch_bytes / fit.batch_bytes, 4)
         variants.append(Variant(change.name, changed.batch_bytes, saved_share, changed.largest_batch))
     num_blocks = _num_blocks(layout, config, device)
+    info = info_of(layout, config, "cuda" if device.is_gpu else "cpu", num_blocks)
     sequence_bytes = fit.batch_bytes // batch.num_sequences
     return Sizes(
         token_bytes=layout.token_bytes,
@@ -94,9 +98,10 @@ def size(spec: ModelSpec, config: Config, device: Device, batch: Batch) -> Sizes
         num_blocks=num_blocks,
         block_size=layout.block_size,
         largest_batch=fit.largest_batch,
-        max_batch=defaults.max_batch(config, "cuda" if device.is_gpu else "cpu"),
+        max_batch=info.max_batch,
         handoff_ms=round(sequence_bytes / device.link_bytes_s * 1000, 3),
         variants=variants,
+        contexts=longest_contexts(layout, config, info, device.read_rates) if num_blocks else [],
     )
 
 

@@ -99,3 +99,15 @@ def test_quantized_weights_leave_more_for_the_pool(size, quantization, share):
     found = size("llama-3-8b", "--device", "h100", "--quantization", quantization)
     assert found["weight_bytes"] / plain["weight_bytes"] == pytest.approx(share, abs=0.001)
     assert found["pool_bytes"] > plain["pool_bytes"]
+
+
+def test_how_long_a_context_each_place_holds(size):
+    pool, host, disk = size("llama-3-8b", "--device", "h100", "--kv-memory", "1GiB", "--kv-host-memory", "4GiB")[
+        "contexts"
+    ]
+    assert (pool["tokens"], pool["tier_bytes"]) == (8192, 0)
+    assert (host["tokens"], host["tier_bytes"]) == (8192 + 32_768, 4 << 30)
+    assert (disk["tokens"], disk["tier_bytes"]) == (131_072, (16 << 30) - (512 << 20))  # as the model's limit needs
+    assert host["read_ms"] == pytest.approx((4 << 30) / 20e6 + pool["read_ms"], abs=0.01)
+    assert disk["sparse_read_ms"] < disk["read_ms"] / 100
+    assert [each["place"] for each in size("llama-3-8b", "--device", "h100")["contexts"]] == ["pool"]
