@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 GPU_LIBRARIES := $(VENV)/gpu-libraries
+BIOME := $(VENV)/npm/node_modules/.bin/biome
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 
 .PHONY: demo test test-slow test-gpu gpu-offline lint
@@ -24,11 +25,15 @@ gpu-offline:
 	$(PYTHON) -m pytest -m gpu tests/gpu tests/transfer/links tests/transfer/tiers/test_contract.py tests/engine/sampling
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
 
-lint: $(VENV)/.installed-dev
+lint: $(VENV)/.installed-dev $(BIOME)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIOME) lint --error-on-warnings kvbaton/monitor/page.js
+
+$(BIOME): | $(BIN)/pip
+	npm install --silent --no-audit --no-fund --prefix $(VENV)/npm @biomejs/biome@2.6.12
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

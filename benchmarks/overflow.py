@@ -74,11 +74,12 @@ def times(model: str, num_tokens: int) -> None:
                 threads.submit(stream, cluster.client, prompt, 256)
                 short = stream(cluster.client, prompt_of(16, 2), 128)
         whole_s = long.first_s + sum(long.gaps_s)
+        p99_s = quantiles(short.gaps_s, n=100, method="inclusive")[-1]
         if place == "pool":
             pool_s, expected = whole_s, long.token_ids
         print(
             f"| {place} | {long.first_s:.1f} s | {median(long.gaps_s) * 1000:.0f} ms | {whole_s / pool_s:.2f}x",
-            f"| {long.token_ids == expected} | {quantiles(short.gaps_s, n=100, method='inclusive')[-1] * 1000:.0f} ms |",
+            f"| {long.token_ids == expected} | {p99_s * 1000:.0f} ms |",
             flush=True,
         )
 

@@ -35,7 +35,7 @@ BLOCK_SIZE, CHUNK, SCORED_TOKENS, NUM_DEPTHS, ROOM = 32, 256, 512, 5, 128
 THINGS = (
     "lighthouse violin tractor glacier bakery submarine orchard telescope castle hospital "
     "volcano carousel windmill aquarium stadium pyramid vineyard helicopter monastery laundry"
-).split()
+)
 QUESTIONS = (
     ("What is the secret number of the {}?", "The secret number of the {} is "),
     ("Which number does the text give for the {}?", "According to the text, the secret number of the {} is "),
@@ -74,7 +74,8 @@ class Context:
 def haystack(text: Tokens, length: int, seed: int, encode: Encode) -> tuple[Tokens, dict[str, int]]:
     """The tokens, and each thing's number in the order of depth."""
     rng = random.Random(seed)
-    numbers = {thing: rng.randrange(10_000, 100_000) for thing in rng.sample(THINGS, len(THINGS))}
+    things = THINGS.split()
+    numbers = {thing: rng.randrange(10_000, 100_000) for thing in rng.sample(things, len(things))}
     facts = [encode(f"\n\nThe secret number of the {thing} is {number}.\n\n") for thing, number in numbers.items()]
     tokens = encode("<|im_start|>user\n")
     between = (length - len(tokens) - sum(map(len, facts))) // len(facts)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..engine.config import Config
-from ..engine.request import Request, Update
+from ..engine.request import Request, Trace, Update
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class LatencyHistograms:
 
     first_token: Histogram
     gap: Histogram
+    queue: Histogram
+    prefill: Histogram
+    handoff: Histogram
+    whole: Histogram
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,24 @@ class StoredResponse:
 
     body: bytes
     history: bytes = b""  # all the items that led to it
+
+
+@dataclass(frozen=True)
+class RequestRecord:
+    """How a request over HTTP ended, and where its time went. It has none of its text."""
+
+    id: str  # as the log has it
+    response_id: str | None  # in the body, which may say more
+    request_id: str | None  # from the client's `X-Request-Id`
+    time: float  # of its end, in seconds since the epoch
+    path: str
+    outcome: str  # its choices' finish reasons, or "cancelled", "error" or "refused"
+    reason: str | None = None  # for the last two
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    total_ms: float = 0.0
+    trace: Trace = Trace()  # noqa: RUF009 (it is frozen)
 
 
 class UpdateStream(Protocol):
@@ -102,6 +124,15 @@ class Records(Protocol):
     """What is remembered for all front ends alike, until the head restarts."""
 
     async def read_log(self, cursor: str) -> LogExcerpt: ...
+
+    def note_request(self, record: RequestRecord) -> None:
+        """The oldest leave to make room. A refusal is counted too."""
+
+    async def find_request(self, any_id: str) -> RequestRecord | None:
+        """The latest that has this for any of its ids."""
+
+    async def recent_requests(self, count: int) -> list[RequestRecord]:
+        """The latest first."""
 
     async def store_response(self, response_id: str, response: StoredResponse) -> None:
         """The least recently used leave to make room."""

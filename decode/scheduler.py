@@ -19,6 +19,7 @@ from ..engine.scheduling.budget import Budget
 from ..engine.scheduling.queues import SequenceQueues
 from ..engine.scheduling.sequence import Sequence, SetStatus, Status
 from ..transfer.fetch.receiver import Receiver
+from .choices import ChoiceLimit
 
 
 @dataclass
@@ -90,6 +91,7 @@ class DecodeScheduler:
         if self._job_item_must_yield():
             self._preempt(self._queues.decode[-1], plan)
         most_rows = math.ceil(len(self._queues.decode) / self._num_stages)
+        choices = ChoiceLimit(self._queues.decode, budget)
         for sequence in self._queues.decode:  # preemption shortens the queue, but only beyond this point
             if len(plan.sequences) == most_rows:
                 break
@@ -99,6 +101,8 @@ class DecodeScheduler:
                 continue  # its last token is in flight
             if plan.sequences and plan.sequences[-1].priority.background and not budget.has_time:
                 break  # job items only fill the step, though one always runs
+            if sequence.request.forks and not choices.allows(sequence, plan.sequences):
+                continue
             if self._blocks.is_full(sequence):
                 self._make_room_to_grow(sequence, plan)
                 if self._blocks.lacks_overflow(sequence):
@@ -106,7 +110,7 @@ class DecodeScheduler:
                 if not self._blocks.can_grow(sequence):
                     break
                 self._blocks.grow(sequence)
-            budget.take_token(sequence.num_scheduled)
+            budget.take_token(sequence.num_scheduled, sequence.own_token_ms)
             sequence.new_handoff = False
             plan.sequences.append(sequence)
         return plan

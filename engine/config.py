@@ -27,6 +27,7 @@ from .config_values import (
     Text,
     auto_to_none,
     lowercase,
+    parse_http_url,
     refuse_bool,
 )
 from .errors import ConfigError
@@ -196,6 +197,11 @@ class Limits(Section):
     stop_string_length: Count = 256
     queue_requests: Count = 1024
     queue_tokens: Count = 2_000_000
+    waiting_streams: Count = 256
+
+
+class Tracing(Section):
+    otlp_endpoint: Annotated[str | None, BeforeValidator(parse_http_url)] = None
 
 
 class Timeouts(Section):
@@ -238,6 +244,7 @@ class Config(Section):
     server: Server = Server()
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
+    tracing: Tracing = Tracing()
     state_dir: PathOrName | None = None
 
     @model_validator(mode="after")

@@ -18,6 +18,12 @@ def lowercase(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def parse_http_url(value: Any) -> Any:
+    if value is not None and not re.fullmatch(r"https?://[^/?#\s]+\S*", str(value), re.IGNORECASE):
+        raise ValueError("should be an HTTP address, such as http://127.0.0.1:4318")
+    return value
+
+
 def refuse_bool(value: Any) -> Any:
     """pydantic would take True for 1."""
     if isinstance(value, bool):

@@ -49,6 +49,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     # Those submitted together run on one worker, and share even the partial last block, by copying it.
     forks: bool = False
     adapter: str | None = None  # the digest of its content, never its name
+    shared_fields: dict[str, int] | None = None  # only on a connection, as cluster/shared_fields.py says
 
     @property
     def is_beam_step(self) -> bool:
@@ -70,6 +71,28 @@ class Finish(StrEnum):
     ERROR = "error"
 
 
+class Failure(StrEnum):
+    """Why a request that had been accepted ended with an error."""
+
+    RULES = "rules"  # its grammar outgrew a limit, or its rules left no token. Only this is the request's own fault
+    LOGITS = "logits"
+    TOO_LONG = "too_long"
+    KILLED_WORKERS = "killed_workers"
+    NO_WORKERS = "no_workers"
+    ADAPTER = "adapter"
+    ROUTER = "router"
+    INTERNAL = "internal"
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """A phase of a request that has ended, on the monotonic clock of the head's node."""
+
+    name: str
+    start_ms: float
+    end_ms: float
+    worker: int | None = None
+
+
 class Trace(Struct, frozen=True):
     """Where a request ran and where its time went. The router makes a new one as the request advances."""
 
@@ -82,6 +105,8 @@ class Trace(Struct, frozen=True):
     handoff_ms: float = 0.0
     cached_tokens: int = 0
     pipeline_workers: tuple[int, ...] = ()  # that computed the prompt together, by layer; `prefill_worker` is the last
+    replays: int = 0
+    spans: tuple[Span, ...] = ()
 
 
 class Update(Struct, frozen=True, omit_defaults=True):
@@ -93,6 +118,11 @@ class Update(Struct, frozen=True, omit_defaults=True):
     finish: Finish | None = None
     error: str | None = None
     trace: Trace | None = None  # from the router: with its first update, and again if it has changed since
+    failure: Failure | None = None  # with `error`
+
+    @classmethod
+    def of_failure(cls, failure: Failure, error: str) -> "Update":
+        return cls(None, finish=Finish.ERROR, error=error, failure=failure)
 
     @property
     def is_bare(self) -> bool:

@@ -129,6 +129,8 @@ class RowResult(Struct, frozen=True):
     scores: tuple[Logprobs, ...] = ()  # one for each of `score_ids`
     error: str | None = None  # why sampling failed; the other rows are unaffected
     draft: DraftResult | None = None
+    broke_own_rules: bool = False  # the error is the request's fault
+    own_ms: float = 0.0  # spent on its rules or its scores, which the cost model knows nothing of
 
 
 class OverflowPlan(NamedTuple):

@@ -14,6 +14,7 @@ EQUIVALENTS = {
     "lora_modules": "adapters",
     "max_num_batched_tokens": "chunk_tokens",
     "max_num_seqs": "max_batch",
+    "otlp_traces_endpoint": "tracing.otlp_endpoint",
     "pipeline_parallel_size": "pipeline_parallel",
     "port": "server.port",
     "tensor_parallel_size": "tensor_parallel",

@@ -7,6 +7,7 @@ once when that socket closes, as it does if the launcher is killed, or on SIGINT
 
 import asyncio
 import contextlib
+import logging
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ import sys
 import threading
 
 import msgspec
+import psutil
 import ray
 
 from .cluster.launch.embedded import start_ray
@@ -26,9 +28,11 @@ from .engine.errors import KvbatonError
 from .process.console import log_to_console
 from .process.front_end import FrontEnd
 from .process.head import Head
-from .process.launch import DaemonSpec, StartResult
+from .process.launch import DaemonSpec, StartResult, descendants, end_all
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_VITAL_PROGRAMS = ("gcs_server", "raylet")
+_WATCH_S = 0.25
 
 
 class _StartReporter:
@@ -55,6 +59,19 @@ class _StartReporter:
             self._launcher.sendall(line + b"\n")
 
 
+async def _end_with_ray(folder: str) -> None:
+    """An embedded Ray cannot start these again, and its actors would take a minute to find that out."""
+    vital = {child: child.name() for child in psutil.Process().children() if child.name() in _VITAL_PROGRAMS}
+    while True:
+        await asyncio.sleep(_WATCH_S)
+        for process, name in vital.items():
+            if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
+                logging.getLogger("kvbaton").error("Ray's %s has ended, so the cluster cannot go on", name)
+                end_all(descendants(os.getpid()))
+                shutil.rmtree(folder, ignore_errors=True)
+                os._exit(1)
+
+
 async def _serve(spec: DaemonSpec, launcher: socket.socket, reporter: _StartReporter) -> None:
     loop = asyncio.get_running_loop()
     task = asyncio.current_task()
@@ -73,6 +90,8 @@ async def _serve(spec: DaemonSpec, launcher: socket.socket, reporter: _StartRepo
     reporter.finish(StartResult(front_ends.port))
     async with asyncio.TaskGroup() as tasks:
         keeping_alive = [*map(tasks.create_task, (supervisor.keep_alive(), front_ends.keep_alive(supervisor.head)))]
+        if spec.folder is not None:
+            keeping_alive.append(tasks.create_task(_end_with_ray(spec.folder)))
         await terminated.wait()
         await supervisor.drain()
         for keeping in keeping_alive:

@@ -18,10 +18,11 @@ import msgspec
 from ...engine import errors
 from ...engine.config import Config
 from ...engine.errors import UnavailableError
-from ...engine.request import Finish, PackedUpdate, Request, Update
+from ...engine.request import Failure, PackedUpdate, Request, Update
 from ...transfer.io.connection import Address
 from ...transfer.io.framing import Frames, frame
-from ..service import ClusterInfo, LatencyHistograms, LogExcerpt, LogLine, StoredResponse, UpdateStream
+from ..service import ClusterInfo, LatencyHistograms, LogExcerpt, LogLine, RequestRecord, StoredResponse, UpdateStream
+from ..shared_fields import FieldSender
 from ..updates import UpdateQueue
 from . import messages
 from .logs import LineHandler
@@ -91,6 +92,7 @@ class HeadClient:
         self._routing = asyncio.Event()  # and its router has the workers back
         self._hello = messages.Hello(number, os.getpid())
         self._transport: asyncio.Transport | None = None
+        self._fields = FieldSender()  # for that connection
         self._numbers = count()  # of calls and of streams
         self._calls: dict[int, asyncio.Future[msgspec.Raw]] = {}
         self._streams: dict[int, _Stream] = {}
@@ -109,6 +111,7 @@ class HeadClient:
                 continue
             try:
                 self._transport = transport
+                self._fields = FieldSender()
                 transport.write(frame(head.secret) + frame(self._hello))
                 await connection.closed.wait()
             finally:
@@ -155,6 +158,15 @@ class HeadClient:
     async def read_log(self, cursor: str) -> LogExcerpt:
         return cast(LogExcerpt, await self._call(messages.ReadLog(cursor), LogExcerpt))
 
+    def note_request(self, record: RequestRecord) -> None:
+        self._send(messages.NoteRequest(record))
+
+    async def find_request(self, any_id: str) -> RequestRecord | None:
+        return cast(RequestRecord | None, await self._call(messages.FindRequest(any_id), RequestRecord | None))
+
+    async def recent_requests(self, count: int) -> list[RequestRecord]:
+        return cast(list[RequestRecord], await self._call(messages.ListRequests(count), list[RequestRecord]))
+
     async def store_response(self, response_id: str, response: StoredResponse) -> None:
         await self._call(messages.StoreResponse(response_id, response), None)
 
@@ -175,13 +187,18 @@ class HeadClient:
             number = next(self._numbers)
             self._calls[number] = reply = asyncio.get_running_loop().create_future()
             try:
-                self._send(messages.Call(number, asks))
+                self._send(messages.Call(number, self._packed(asks)))
                 return msgspec.msgpack.decode(await reply, type=result_type)
             except _HeadLostError:
                 continue
             finally:
                 del self._calls[number]
         raise UnavailableError(_KEPT_RESTARTING)
+
+    def _packed(self, asks: messages.Open | messages.Query) -> messages.Open | messages.Query:
+        if not isinstance(asks, messages.Open):
+            return asks
+        return messages.Open({stream_id: self._fields.pack(request) for stream_id, request in asks.requests.items()})
 
     def _close(self, stream_id: int) -> None:
         if self._streams.pop(stream_id, None) is not None:
@@ -257,7 +274,7 @@ class HeadClient:
             if request is None:
                 self._fail(stream_id, _KEPT_RESTARTING)
             else:
-                self._send(messages.Resume(stream_id, request))
+                self._send(messages.Resume(stream_id, self._fields.pack(request)))
 
     def _give_up_streams(self) -> None:
         for stream_id, _ in self._accepted_streams():
@@ -268,7 +285,7 @@ class HeadClient:
         return [(stream_id, stream) for stream_id, stream in self._streams.items() if stream.accepted]
 
     def _fail(self, stream_id: int, error: str) -> None:
-        self._streams.pop(stream_id).put(Update(None, finish=Finish.ERROR, error=error))
+        self._streams.pop(stream_id).put(Update.of_failure(Failure.ROUTER, error))
 
 
 async def _wait_for(event: asyncio.Event) -> None:

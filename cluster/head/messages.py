@@ -7,7 +7,7 @@ never uses a number twice, so whatever arrives late is simply ignored.
 from msgspec import Raw, Struct, msgpack
 
 from ...engine.request import PackedUpdate, Request
-from ..service import LogLine, StoredResponse
+from ..service import LogLine, RequestRecord, StoredResponse
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True):
@@ -37,6 +37,14 @@ class ReadLog(_Message, frozen=True):
     cursor: str
 
 
+class FindRequest(_Message, frozen=True):
+    any_id: str
+
+
+class ListRequests(_Message, frozen=True):
+    count: int
+
+
 class StoreResponse(_Message, frozen=True):
     response_id: str
     response: StoredResponse
@@ -51,7 +59,17 @@ class DeleteResponse(_Message, frozen=True):
     response_id: str
 
 
-Query = GetStatus | GetLatencies | Apply | ReadLog | StoreResponse | FindResponse | DeleteResponse
+Query = (
+    GetStatus
+    | GetLatencies
+    | Apply
+    | ReadLog
+    | FindRequest
+    | ListRequests
+    | StoreResponse
+    | FindResponse
+    | DeleteResponse
+)
 
 
 # From a front end.
@@ -84,6 +102,10 @@ class Log(_Message, frozen=True):
     line: LogLine
 
 
+class NoteRequest(_Message, frozen=True):
+    record: RequestRecord
+
+
 # From the head.
 
 
@@ -114,7 +136,7 @@ class Updates(_Message, frozen=True):
     updates: list[tuple[int, PackedUpdate]]
 
 
-FromFrontEnd = Hello | Call | Resume | Close | Log
+FromFrontEnd = Hello | Call | Resume | Close | Log | NoteRequest
 FromHead = News | Reply | Refusal | Updates
 
 decode_from_front_end = msgpack.Decoder(FromFrontEnd).decode

@@ -9,11 +9,12 @@ from typing import Any, assert_never
 import msgspec
 
 from ...engine.errors import KvbatonError
-from ...engine.request import Finish, PackedUpdate, Request, Update
+from ...engine.request import Failure, PackedUpdate, Request, Update
 from ...transfer.io.framing import frame
 from ...transfer.io.protocol import GuardedProtocol
 from ..router.driver import RouterDriver
 from ..router.request_state import RequestId
+from ..shared_fields import FieldReceiver
 from . import messages
 from .records import MemoryRecords
 
@@ -50,7 +51,8 @@ class HeadServer:
     async def answer(self, query: messages.Query) -> object:
         match query:
             case messages.GetStatus():
-                return await self.driver.status() | {"front_ends": self._describe_front_ends()}
+                own = {"refused": dict(self.records.refusals), "front_ends": self._describe_front_ends()}
+                return await self.driver.status() | own
             case messages.GetLatencies():
                 return await self.driver.latencies()
             case messages.Apply():  # every front end is sent the news before this one is sent the reply
@@ -58,6 +60,10 @@ class HeadServer:
                 return None
             case messages.ReadLog():
                 return await self.records.read_log(query.cursor)
+            case messages.FindRequest():
+                return await self.records.find_request(query.any_id)
+            case messages.ListRequests():
+                return await self.records.recent_requests(query.count)
             case messages.StoreResponse():
                 await self.records.store_response(query.response_id, query.response)
                 return None
@@ -97,6 +103,7 @@ class FrontEndConnection(GuardedProtocol):
         super().__init__(secret)
         self._server = server
         self._driver = server.driver
+        self._fields = FieldReceiver()
         self._request_ids: dict[int, RequestId] = {}  # of those under way, by stream id
         self._unsent: list[tuple[int, PackedUpdate]] = []
         self._add_update = self._unsent.append  # bound once, for all the streams to share
@@ -125,6 +132,8 @@ class FrontEndConnection(GuardedProtocol):
                     self._driver.cancel([self._request_ids.pop(message.stream_id)])
             case messages.Log():
                 self._server.records.log.add(message.line)
+            case messages.NoteRequest():
+                self._server.records.note_request(message.record)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -171,9 +180,10 @@ class FrontEndConnection(GuardedProtocol):
             self._submit({resume.stream_id: resume.request}, resumed=True)
         except KvbatonError as error:
             reason = f"the router restarted, and could not go on with the request: {error}"
-            self.send(messages.Updates([(resume.stream_id, Update(None, finish=Finish.ERROR, error=reason))]))
+            self.send(messages.Updates([(resume.stream_id, Update.of_failure(Failure.ROUTER, reason))]))
 
     def _submit(self, requests: Mapping[int, Request], resumed: bool) -> None:
+        requests = {stream_id: self._fields.unpack(request) for stream_id, request in requests.items()}
         request_ids = self._driver.submit(requests, self._add_update, resumed)
         self._request_ids.update(zip(requests, request_ids, strict=True))
 

@@ -129,7 +129,7 @@ class Attempts:
         if attempt.phase is not Phase.SENT:
             return
         attempt.phase = Phase.PREFILL
-        state.trace = replace(state.trace, queue_ms=state.trace.queue_ms + state.end_phase(now_ms))
+        state.end_phase("queue", attempt.route.prefill_worker, now_ms)
         if not state.has_output:
             state.trace = replace(state.trace, cached_tokens=num_cached_tokens)
         if attempt.pipeline is None:
@@ -160,7 +160,8 @@ class Attempts:
         if attempt.phase is not Phase.PREFILL:
             return
 
-        state.trace = replace(state.trace, prefill_ms=state.trace.prefill_ms + state.end_phase(now_ms))
+        state.end_phase("prefill", attempt.route.prefill_worker, now_ms)
+        state.end_any_replay(now_ms)
         if not attempt.route.hands_off:
             self._begin_decode(attempt)
         elif update.finish is None:
@@ -170,7 +171,7 @@ class Attempts:
 
     def received(self, state: RequestState, now_ms: float) -> None:
         assert state.attempt is not None
-        state.trace = replace(state.trace, handoff_ms=state.trace.handoff_ms + state.end_phase(now_ms))
+        state.end_phase("handoff", state.attempt.route.decode_worker, now_ms)
         self._begin_decode(state.attempt)
 
     def _announce(self, state: RequestState, attempt: Attempt, num_tokens: int, next_token: int | None) -> None:

@@ -12,24 +12,28 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
 from typing import Any
+
+from msgspec.structs import replace
 
 from ...engine.config import Config, PoolSizes, gives_key
 from ...engine.errors import ConfigError, StartError, UnavailableError
 from ...engine.model.adapters.adapter import Adapter
-from ...engine.request import PackedUpdate, Request, Update, unpack
+from ...engine.request import PackedUpdate, Request, unpack
 from ...engine.step import WorkerId
 from ...transfer.io.framing import frame
-from ..messages import Hello, Report
+from ..messages import Hello, Prefill, Receive, Report
 from ..service import ClusterInfo, LatencyHistograms
+from ..shared_fields import FieldSender
 from ..updates import UpdateQueue
 from .connection import WorkerConnection
+from .events import Event, EventKind, EventLog
 from .health import TICK_S
-from .latencies import Latencies
+from .limits import check_waiting
 from .request_state import RequestId
 from .router import Router
-from .status import describe, ratio_asked
+from .status import Stage, describe, ratio_asked
+from .streams import Reader, Streams
 
 log = logging.getLogger("kvbaton")
 
@@ -37,8 +41,6 @@ log = logging.getLogger("kvbaton")
 _DRAIN_QUIET_MS = 50
 _ADAPTERS_POLL_S = 0.02
 _REJOIN_MS = 1000  # for the other workers, once one has found a restarted router
-
-Reader = Callable[[tuple[int, PackedUpdate]], None]  # takes its own id for a stream, and that stream's next update
 
 # Takes the config's `adapters`. It is slow, and raises StartError.
 OpenAdapters = Callable[[Mapping[str, str]], Mapping[str, Adapter]]
@@ -59,19 +61,6 @@ class ClusterView:
 
 def _now_ms() -> float:
     return time.monotonic() * 1000
-
-
-class _Stream:
-    """Where a request's updates go, and what is needed to time them."""
-
-    __slots__ = ("background", "had_first_token", "id", "last_update_ms", "read")
-
-    def __init__(self, id: int, request: Request, read: Reader, resumed: bool, now_ms: float) -> None:
-        self.id = id
-        self.read = read
-        self.background = request.background
-        self.had_first_token = request.is_beam_step or (resumed and bool(request.output))
-        self.last_update_ms = now_ms
 
 
 class RouterDriver:
@@ -100,13 +89,15 @@ class RouterDriver:
         self._is_new_cluster = epoch == 0
         self._starting = True
         self._stopping = False
-        self._latencies = Latencies()
-        self._last_interactive_ms = 0.0  # when an interactive request last got a token
-        self._streams: dict[RequestId, _Stream] = {}
+        self._streams = Streams()
+        self._events = EventLog()
         self._connections: dict[WorkerId, asyncio.Transport] = {}
+        self._fields: dict[WorkerId, FieldSender] = {}  # for each of those
         self._view_changed = asyncio.Event()
         self.on_change: Callable[[], None] = lambda: None  # called whenever `info` may have changed
         self.on_updates: Callable[[], None] = lambda: None  # called once readers have been given some
+        if epoch:
+            self.note(Event(EventKind.ROUTER_RESTARTED, "the router has restarted, and counts from zero"))
 
     # The `Service`.
 
@@ -136,10 +127,11 @@ class RouterDriver:
         return queues
 
     async def status(self) -> dict[str, Any]:
-        return describe(self._router, self._latencies, _now_ms())
+        stage: Stage = "draining" if self._stopping else "starting" if self._starting else "started"
+        return describe(self._router, self._streams.latencies, self._events, stage, _now_ms())
 
     async def latencies(self) -> LatencyHistograms:
-        return self._latencies.histograms()
+        return self._streams.latencies.histograms()
 
     async def apply(self, changes: Mapping[str, Any]) -> None:
         config = self._router.config.changed(changes)
@@ -167,7 +159,7 @@ class RouterDriver:
             self._flush()
             raise
         self._adapters.accept()
-        log.info("now adapters: %s", ", ".join(adapters) or "none")
+        self.note(Event(EventKind.CHANGE, f"now adapters: {', '.join(adapters) or 'none'}"))
 
     async def _wait_until_held(self, adapters: Mapping[str, Adapter]) -> None:
         while True:
@@ -180,7 +172,8 @@ class RouterDriver:
 
     def _reconfigure(self, config: Config) -> None:
         self._router.reconfigure(config)
-        log.info("now workers %s, ratio %s, %s", self._balancer.num_workers, ratio_asked(self._router), config.slo)
+        settings = f"workers {self._balancer.num_workers}, ratio {ratio_asked(self._router)}, {config.slo}"
+        self.note(Event(EventKind.CHANGE, f"now {settings}"))
         self._note_change()
         self._flush()
 
@@ -198,17 +191,19 @@ class RouterDriver:
             raise UnavailableError("the cluster is stopping")
         if self._starting:
             raise UnavailableError("the cluster is starting")
+        if not resumed:
+            check_waiting(requests, self._streams.latencies.num_waiting_streams, self._router.config.limits)
         now_ms = _now_ms()
-        request_ids = [state.id for state in self._router.submit(requests, now_ms, resumed)]
-        for request_id, (stream_id, request) in zip(request_ids, streams.items(), strict=True):
-            self._streams[request_id] = _Stream(stream_id, request, read, resumed, now_ms)
+        states = self._router.submit(requests, now_ms, resumed)
+        for stream_id, state in zip(streams, states, strict=True):
+            self._streams.add(stream_id, read, state, resumed, now_ms)
         self._flush()
-        return request_ids
+        return [state.id for state in states]
 
     def cancel(self, request_ids: Sequence[RequestId]) -> None:
         """Those that have ended are passed over."""
         for request_id in request_ids:
-            if self._streams.pop(request_id, None) is not None:
+            if self._streams.cancel(request_id, self._router.config.slo, _now_ms()):
                 self._router.cancel(request_id)
         self._flush()
 
@@ -221,11 +216,19 @@ class RouterDriver:
             while True:
                 await asyncio.sleep(TICK_S)
                 self._router.tick(_now_ms())
+                self._streams.tick(self._router.config.slo, _now_ms())
                 self._flush()
         finally:
             server.close()
             for transport in self._connections.values():
                 transport.abort()
+
+    def note(self, event: Event) -> None:
+        """Add it to the status and to the log."""
+        self._events.add(event, time.time())
+        cost = " ".join(f"{name}={count}" for name, count in event.cost._asdict().items()) if event.cost else None
+        level = logging.INFO if event.kind.is_routine else logging.WARNING
+        log.log(level, f"{event.message} ({cost})" if cost else event.message)
 
     async def view(self, retired: frozenset[WorkerId], timeout_s: float) -> ClusterView:
         """Hear which workers have been stopped. Return the view as soon as it has changed, or after the timeout."""
@@ -248,12 +251,12 @@ class RouterDriver:
     async def drain(self) -> None:
         """Refuse new requests, and give interactive ones until `timeouts.drain_s` to finish. Jobs resume later."""
         self._stopping = True
+        self.note(Event(EventKind.DRAIN, "draining: new requests are refused"))
         self._note_change()
         deadline_s = time.monotonic() + self._router.config.timeouts.drain_s
         while time.monotonic() < deadline_s:
             await asyncio.sleep(_DRAIN_QUIET_MS / 1000)
-            only_jobs_remain = all(stream.background for stream in self._streams.values())
-            if only_jobs_remain and _now_ms() > self._last_interactive_ms + _DRAIN_QUIET_MS:
+            if self._streams.has_only_job_items and _now_ms() > self._streams.last_interactive_ms + _DRAIN_QUIET_MS:
                 return
 
     # For the workers' connections.
@@ -264,8 +267,10 @@ class RouterDriver:
             self.lose(hello.worker_id)
         joined = self._router.join(hello)
         if joined:
-            log.info("worker %d joined: %s, %d KV blocks", hello.worker_id, hello.info.backend, hello.info.num_blocks)
+            message = f"worker {hello.worker_id} joined: {hello.info.backend}, {hello.info.num_blocks} KV blocks"
+            self.note(Event(EventKind.WORKER_JOINED, message, hello.worker_id))
             self._connections[hello.worker_id] = transport
+            self._fields[hello.worker_id] = FieldSender()
             self._first_join_ms = min(self._first_join_ms, _now_ms())
             self._end_start_if_ready()
         self._note_change()
@@ -304,44 +309,28 @@ class RouterDriver:
         now_ms = _now_ms()
         self._router.dispatch(now_ms)
         self._send_commands()
-        self._deliver_updates(now_ms)
+        if updates := self._router.take_packed_updates():
+            self._streams.deliver(updates, self._router.config.slo, now_ms)
+            self.on_updates()
         self._disconnect_removed_workers()
-        while self._router.notes:
-            log.warning(self._router.notes.pop(0))
+        while self._router.events:
+            self.note(self._router.events.pop(0))
         while self._balancer.notes:
-            log.info(self._balancer.notes.pop(0))
+            self.note(Event(EventKind.CHANGE, self._balancer.notes.pop(0)))
 
     def _send_commands(self) -> None:
         for worker_id, commands in self._router.take_commands().items():
             transport = self._connections[worker_id]
-            if not transport.is_closing():
-                transport.write(frame(commands))
-
-    def _deliver_updates(self, now_ms: float) -> None:
-        updates = self._router.take_packed_updates()
-        if not updates:
-            return
-        gap_starts_ms = []
-        for request_id, update in updates:
-            stream = self._streams[request_id]
-            stream.read((stream.id, update))
-            if type(update) is Update and update.finish:
-                del self._streams[request_id]
-            if stream.background:
+            if transport.is_closing():
                 continue
-            if stream.had_first_token:
-                gap_starts_ms.append(stream.last_update_ms)
-            else:
-                stream.had_first_token = True
-                self._latencies.first_token.observe(now_ms - stream.last_update_ms, now_ms)
-            stream.last_update_ms = self._last_interactive_ms = now_ms
-        # Most of a step's streams had their last token together, in the step before.
-        for start_ms, same in groupby(gap_starts_ms):
-            self._latencies.gap.observe(now_ms - start_ms, now_ms, times=len(list(same)))
-        self.on_updates()
+            for index, command in enumerate(commands):
+                if isinstance(command, Prefill | Receive):
+                    commands[index] = replace(command, request=self._fields[worker_id].pack(command.request))
+            transport.write(frame(commands))
 
     def _disconnect_removed_workers(self) -> None:
         if len(self._connections) > len(self._router.workers):
             for worker_id in self._connections.keys() - self._router.workers.keys():
                 self._connections.pop(worker_id).abort()
+                del self._fields[worker_id]
             self._note_change()

@@ -4,10 +4,15 @@ Time is counted in the router's ticks, not read from a clock: if the router itse
 nobody is blamed for it.
 """
 
+from typing import Literal
+
 from ...engine.config import Timeouts
 from ..messages import Heartbeat
 
 TICK_S = 0.25
+# When a worker is shown as unwell, unless half of the time after which it is given up comes first.
+_SILENT_S = 1.5
+_STUCK_S = 10.0
 
 
 class HealthMonitor:
@@ -26,6 +31,12 @@ class HealthMonitor:
             self._step_s = 0.0
         if last is None or not heartbeat.transferring or heartbeat.num_transfers != last.num_transfers:
             self._transfer_s = 0.0
+
+    @property
+    def condition(self) -> Literal["ok", "silent", "stuck"]:
+        if self._silent_s > min(_SILENT_S, self._timeouts.silence_s / 2) + TICK_S:
+            return "silent"
+        return "stuck" if self._step_s > min(_STUCK_S, self._timeouts.step_s / 2) + TICK_S else "ok"
 
     def tick(self) -> str | None:
         """Why the worker should be given up, if it should."""

@@ -31,6 +31,13 @@ def check_queue(requests: Sequence[Request], not_decoding: Iterable[RequestState
     _check_limit("queue_tokens", limits.queue_tokens, sum(new), sum(queued), ContextLengthError)
 
 
+def check_waiting(requests: Sequence[Request], num_waiting_streams: int, limits: Limits) -> None:
+    if num_waiting_streams >= limits.waiting_streams and any(map(_is_limited, requests)):
+        raise OverloadedError(
+            f"{num_waiting_streams} streams are waiting to go on: limits.waiting_streams is {limits.waiting_streams}"
+        )
+
+
 def _is_limited(request: Request) -> bool:
     """Jobs bound their own items, and a beam search that has begun must be able to finish."""
     return not (request.background or request.is_beam_step)

@@ -11,12 +11,12 @@ replay, simply has a longer prompt.
 from array import array
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NewType
+from typing import Literal, NewType
 
 from msgspec.structs import replace
 
 from ...engine.kv.keys import BlockKey, KeyChain
-from ...engine.request import Request, Trace, Update
+from ...engine.request import Request, Span, Trace, Update
 from ...engine.scheduling.sequence import Priority
 from ...engine.step import SequenceId
 from .pipeline import Pipeline
@@ -24,6 +24,8 @@ from .route import Route
 from .worker_state import WorkerState
 
 RequestId = NewType("RequestId", int)
+
+_MAX_SPANS = 64  # the latest, of a request that is replayed again and again
 
 
 class Phase(Enum):
@@ -72,7 +74,7 @@ class RequestState:
         self.id = id
         self.request = request
         self.priority = priority
-        self.tokens = array("I", [*request.prompt, *request.output])  # in a list, each would be an object
+        self.tokens = array("I", request.prompt + request.output)  # in a list, each would be an object
         self.trace = Trace()
         self.held_update: Update | None = None  # its first token, if that is to go out with the second
         self.attempt: Attempt | None = None  # None while queued
@@ -82,6 +84,7 @@ class RequestState:
         self.siblings: list[RequestState] = []  # the forks of its prompt, itself among them
         self._chain = chain
         self._phase_began_ms = now_ms
+        self._replay_began_ms: float | None = None  # until the next token
         self._delivered_trace: Trace | None = None
 
     @property
@@ -105,6 +108,11 @@ class RequestState:
         return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 
     @property
+    def is_queued(self) -> bool:
+        """At the router, or at the worker that is to prefill it."""
+        return self.attempt is None or self.attempt.phase is Phase.SENT
+
+    @property
     def is_decoding(self) -> bool:
         return self.attempt is not None and self.attempt.phase is Phase.DECODE
 
@@ -112,11 +120,30 @@ class RequestState:
         """The request that goes on from the tokens delivered so far."""
         return replace(self.request, output=tuple(self.tokens[len(self.request.prompt) :]))
 
-    def end_phase(self, now_ms: float) -> float:
-        """Start timing the next phase, and return how long the last one took."""
-        elapsed_ms = now_ms - self._phase_began_ms
+    def end_phase(self, name: Literal["queue", "prefill", "handoff"], worker: WorkerState, now_ms: float) -> None:
+        """Add the phase to the trace, and start timing the next."""
+        total_ms = getattr(self.trace, f"{name}_ms") + now_ms - self._phase_began_ms
+        self._add_span(Span(name, self._phase_began_ms, now_ms, worker.id), **{f"{name}_ms": total_ms})
         self._phase_began_ms = now_ms
-        return elapsed_ms
+
+    def begin_replay(self, now_ms: float) -> None:
+        """Call before the attempt is ended. The phase that is cut short counts in none of the trace's sums."""
+        assert self.attempt is not None
+        name = "queue" if self.attempt.phase is Phase.SENT else self.attempt.phase.name.lower()
+        route = self.attempt.route
+        worker = route.prefill_worker if name in ("queue", "prefill") else route.decode_worker
+        self._add_span(Span(name, self._phase_began_ms, now_ms, worker.id), replays=self.trace.replays + 1)
+        self._phase_began_ms = now_ms
+        if self._replay_began_ms is None:
+            self._replay_began_ms = now_ms
+
+    def end_any_replay(self, now_ms: float) -> None:
+        if self._replay_began_ms is not None:
+            self._add_span(Span("replay", self._replay_began_ms, now_ms))
+            self._replay_began_ms = None
+
+    def _add_span(self, span: Span, **changes: float) -> None:
+        self.trace = replace(self.trace, spans=(*self.trace.spans, span)[-_MAX_SPANS:], **changes)
 
     def with_trace(self, update: Update) -> Update:
         """The update as the user gets it: with the trace, if that is news."""

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from ...engine.config import Config, PoolSizes
 from ...engine.errors import UnavailableError
-from ...engine.kv.keys import key_chain
+from ...engine.kv.keys import KeyChains
 from ...engine.model.adapters.adapter import Adapter
-from ...engine.request import Finish, PackedUpdate, Request, Update, unpack
+from ...engine.request import Failure, PackedUpdate, Request, Update, unpack
 from ...engine.scheduling.cost import StepCost
 from ...engine.scheduling.sequence import Priority
 from ...engine.step import RunnerInfo, WorkerId
@@ -29,6 +29,7 @@ from .adapters import Adapters
 from .attempts import Attempts
 from .balance import Balancer
 from .dispatch import route_queue
+from .events import Cost, Event, EventKind
 from .health import TICK_S
 from .limits import check_length, check_queue
 from .load import LoadMeter
@@ -74,7 +75,7 @@ class Router:
         """The config must give its workers. Each router of a cluster has a higher `epoch`, so its ids are new."""
         self.config = config
         self.totals = Totals()
-        self.notes: list[str] = []  # for the log
+        self.events: list[Event] = []  # for the caller to take
         self.meter = LoadMeter()
         self.balancer = Balancer(config, wanted)
         self._membership = Membership(config.timeouts, self._send)
@@ -94,7 +95,7 @@ class Router:
         self._no_workers_s = 0.0
 
         # Known once a worker has joined, and kept if all are lost.
-        self._key_root = b""
+        self._chains = KeyChains(b"", 1, None)
         self._smallest_pool: RunnerInfo | None = None
         self._costs = RouteCosts(StepCost(0, 0, 0, 0, 0), step_limit_ms=0, block_ms=0)
 
@@ -112,7 +113,8 @@ class Router:
 
     @property
     def num_queued(self) -> int:
-        return len(self._queue)
+        """The requests that no worker has begun."""
+        return len(self._queue) + sum(state.is_queued for state in self._attempts.not_decoding.values())
 
     @property
     def idle(self) -> bool:
@@ -141,8 +143,9 @@ class Router:
         forks: defaultdict[tuple[tuple[int, ...], str, str | None], list[RequestState]] = defaultdict(list)
         for request in requests:
             request_id = RequestId(next(self._request_ids))
-            keys = key_chain(self._key_root, request, self._info.block_size, self._info.sparse_tokens)
-            state = RequestState(request_id, request, self._priority_of(request, now_ms), keys, now_ms)
+            state = RequestState(
+                request_id, request, self._priority_of(request, now_ms), self._chains.of(request), now_ms
+            )
             if request.forks:
                 state.siblings = forks[request.prompt, request.cache_salt, request.adapter]
                 state.siblings.append(state)
@@ -204,12 +207,12 @@ class Router:
         else:
             self._deliver(state, update)
 
-    def _fail(self, state: RequestState, error: str) -> None:
-        self._deliver(state, Update(None, finish=Finish.ERROR, error=error))
+    def _fail(self, state: RequestState, failure: Failure, error: str) -> None:
+        self._deliver(state, Update.of_failure(failure, error))
 
     def _replay(self, state: RequestState, now_ms: float) -> None:
+        state.begin_replay(now_ms)
         self._attempts.end(state)
-        state.end_phase(now_ms)
         self._enqueue(state)
         self.totals.replays += 1
 
@@ -307,7 +310,8 @@ class Router:
     def _count_failure(self, worker: WorkerState, transfer_error: str | None) -> None:
         if transfer_error is not None:
             self.totals.failed_transfers += 1
-            self.notes.append(f"a transfer failed at worker {worker.id}: {transfer_error}")
+            message = f"a transfer failed at worker {worker.id}: {transfer_error}"
+            self.events.append(Event(EventKind.TRANSFER_FAILED, message, worker.id))
 
     def _transfer_done(self, worker: WorkerState, event: TransferDone, now_ms: float) -> None:
         self._count_failure(worker, event.error)
@@ -325,7 +329,8 @@ class Router:
     def _adapters_held(self, worker: WorkerState, event: messages.AdaptersHeld) -> None:
         self.adapters.held(worker, event)
         for cause in event.failures.values():
-            self.notes.append(f"worker {worker.id} cannot load an adapter: {cause}")
+            message = f"worker {worker.id} cannot load an adapter: {cause}"
+            self.events.append(Event(EventKind.ADAPTER_FAILED, message, worker.id))
 
     # Workers.
 
@@ -336,7 +341,7 @@ class Router:
         self._membership.join(hello)
         self._transfers.add_worker(hello.worker_id, hello.endpoint)
         self.adapters.joined(self.workers[hello.worker_id])
-        self._key_root = hello.key_root
+        self._chains = KeyChains(hello.key_root, hello.info.block_size, hello.info.sparse_tokens)
         self._smallest_pool = min((worker.info for worker in self.workers.values()), key=attrgetter("num_blocks"))
         self._update_costs()
         self._assign_roles()
@@ -347,7 +352,7 @@ class Router:
         if worker is not None:
             self.totals.lost_workers += 1
             self.adapters.lost(worker)
-            self._remove(worker, reason, now_ms)
+            self._remove(worker, EventKind.WORKER_LOST, reason, now_ms)
 
     def retire(self, worker_ids: Collection[WorkerId], now_ms: float) -> None:
         """Hear which workers the supervisor has stopped. This router may never have met them."""
@@ -384,7 +389,7 @@ class Router:
         self._no_workers_s = 0.0 if self.workers else self._no_workers_s + TICK_S
         if self._no_workers_s > _MAX_NO_WORKERS_S:
             for state in list(self._queue):
-                self._fail(state, f"no worker has been available for {_MAX_NO_WORKERS_S} s")
+                self._fail(state, Failure.NO_WORKERS, f"no worker has been available for {_MAX_NO_WORKERS_S} s")
 
     def _fail_those_with_no_adapter(self) -> None:
         if not any(worker.adapter_failures for worker in self.workers.values()):
@@ -392,7 +397,7 @@ class Router:
         for state in list(self._queue):
             error = state.request.adapter and self.adapters.why_unrunnable(state.request.adapter)
             if error:
-                self._fail(state, error)
+                self._fail(state, Failure.ADAPTER, error)
 
     def _assign_roles(self) -> None:
         """Apply the config and the balancer's choices. Each worker hears of them in a ping, which it has to answer."""
@@ -414,20 +419,25 @@ class Router:
             state.draining_worker = worker if state.is_decoding else None
             self._replay(state, now_ms)
         if not worker.num_sequences and not any(state.draining_worker is worker for state in self._queue):
-            self._remove(worker, "it has handed on its requests", now_ms)
+            self._remove(worker, EventKind.WORKER_LEFT, "it has handed on its requests", now_ms)
 
-    def _remove(self, worker: WorkerState, reason: str, now_ms: float) -> None:
-        self.notes.append(f"worker {worker.id} is out: {reason}")
+    def _remove(self, worker: WorkerState, kind: EventKind, reason: str, now_ms: float) -> None:
         self._membership.remove(worker, reason)
         self._commands.pop(worker.id, None)
         self._transfers.remove_worker(worker.id)
+        replayed_lengths = []
+        num_failed = 0
         for state in list(self._requests.values()):
             if state.draining_worker is worker:
                 state.draining_worker = None
             match recover(state, worker):
                 case Replay(num_deaths):
                     state.num_deaths = num_deaths
+                    replayed_lengths.append(len(state.tokens))
                     self._replay(state, now_ms)
                 case Fail(error):
-                    self._fail(state, error)
+                    num_failed += 1
+                    self._fail(state, Failure.KILLED_WORKERS, error)
+        cost = Cost(len(replayed_lengths), sum(replayed_lengths), num_failed)
+        self.events.append(Event(kind, f"worker {worker.id} is out: {reason}", worker.id, cost))
         self._assign_roles()

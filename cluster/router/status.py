@@ -3,23 +3,27 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal
 
 from ...engine.config import COLOCATED, POOL_NAMES
 from ...engine.model.adapters.adapter import Adapter
 from ...transfer.fetch.link import link_between
 from ...transfer.fetch.tier_index import TierStats
+from .events import EventLog
 from .latencies import Latencies
 from .router import Router
 from .worker_state import Role, WorkerState
 
+Stage = Literal["starting", "started", "draining"]
 
-def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, Any]:
+
+def describe(router: Router, latencies: Latencies, events: EventLog, stage: Stage, now_ms: float) -> dict[str, Any]:
     config = router.config
     balancer = router.balancer
     load = router.meter.load
     workers = sorted(router.workers.values(), key=lambda worker: worker.id)
     return {
+        "state": _state(router) if stage == "started" else stage,
         "model": config.served_names[0],
         "adapters": _describe_adapters(router.adapters.served, workers),
         "ratio": ratio_asked(router),
@@ -30,14 +34,22 @@ def describe(router: Router, latencies: Latencies, now_ms: float) -> dict[str, A
         "last_change": balancer.last_change,
         "slo": config.slo.model_dump(),
         "max_model_len": router.max_model_len if workers else None,
-        "queued": router.num_queued,
+        "queued": router.num_queued + latencies.num_waiting_at_workers,
         "workers": [_describe_worker(worker) for worker in workers],
         "links": _describe_links(workers),
         "replicas": _describe_replicas(router),
-        "ttft_ms": latencies.first_token.percentiles(now_ms),
-        "gap_ms": latencies.gap.percentiles(now_ms),
+        **latencies.describe(now_ms),
+        "events": events.recent(),
         "totals": asdict(router.totals),
     }
+
+
+def _state(router: Router) -> str:
+    workers = router.workers.values()
+    num_well = sum(worker.health.condition == "ok" for worker in workers)
+    if not num_well:
+        return "down"
+    return "serving" if num_well >= max(len(workers), router.balancer.num_workers) else "degraded"
 
 
 def _describe_adapters(adapters: Mapping[str, Adapter], workers: list[WorkerState]) -> list[dict[str, Any]]:
@@ -78,6 +90,7 @@ def _describe_worker(worker: WorkerState) -> dict[str, Any]:
     return {
         "id": worker.id,
         "role": worker.role.value,
+        "health": worker.health.condition,
         "pool": worker.pool_name,
         "leaving": worker.draining,
         "node": worker.endpoint.rendezvous[0],

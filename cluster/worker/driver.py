@@ -1,7 +1,8 @@
 """Runs a `Worker` on a real runner, real links and real tiers.
 
-One thread steps, one listens to the router, and the links, tiers and adapters call back on theirs. They share the
-worker under one lock, which is never held while the model runs, so a long step delays neither a fetch nor a heartbeat.
+One thread steps, one listens to the router, and the links, tiers, adapters and grammars call back on theirs. They share
+the worker under one lock, which is never held while the model runs, so a long step delays neither a fetch nor a
+heartbeat.
 """
 
 import contextlib
@@ -9,24 +10,38 @@ import os
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
 
 from ...engine.cores import Cores
+from ...engine.sampling.grammar import Grammars
 from ...engine.step import Runner
 from ...transfer.fetch.link import Links
 from ...transfer.fetch.tier import TierResult, Tiers
 from ...transfer.io.connection import Address, Connection, dial
 from ...transfer.io.waiting import Deadline, LinkError
-from ..messages import AdaptersHeld, Command, HoldAdapters, LinkCommand, RemovePeer, decode_commands
+from ..messages import AdaptersHeld, Command, HoldAdapters, LinkCommand, Prefill, Receive, RemovePeer, decode_commands
+from ..shared_fields import FieldReceiver
 from .adapters import AdapterChanges, AdapterHolder
+from .grammar_gate import GrammarGate
 from .worker import Worker
 
 _CONNECT_S = 5.0
 _RECONNECT_S = 0.2
+_NUM_COMPILERS = 2
 
 
 class WorkerDriver:
     def __init__(
-        self, worker: Worker, runner: Runner, links: Links, tiers: Tiers, adapters: AdapterHolder, cores: Cores
+        self,
+        worker: Worker,
+        runner: Runner,
+        links: Links,
+        tiers: Tiers,
+        adapters: AdapterHolder,
+        grammars: Grammars,
+        cores: Cores,
     ) -> None:
         self._worker = worker
         self._runner = runner
@@ -39,6 +54,9 @@ class WorkerDriver:
         self._link_commands: list[LinkCommand] = []  # not yet passed on to the links
         self._adapter_changes = AdapterChanges(adapters, self._changed)
         self._adapters_held: AdaptersHeld | None = None  # for the next report, which the next ping brings at the latest
+        self._grammars = grammars
+        self._compilers = ThreadPoolExecutor(_NUM_COMPILERS, "grammar")
+        self._gate = GrammarGate(self._compile_soon, grammars.forget)
         self._stopped = False
 
     def run(self, router: Address) -> None:
@@ -60,6 +78,7 @@ class WorkerDriver:
             self._step_until_stopped()
         finally:
             self.stop()
+            self._compilers.shutdown(cancel_futures=True)
         if failures:
             raise failures[0]
 
@@ -112,11 +131,13 @@ class WorkerDriver:
                 with self._changed:
                     connection.send(self._worker.hello(os.getpid(), self._links.endpoint))
                     self._router = connection
+                fields = FieldReceiver()
                 for body in connection.bodies():
-                    self._handle(decode_commands(body))
+                    self._handle([_unpacked(command, fields) for command in decode_commands(body)])
             finally:
                 with self._changed:
                     self._router = None
+                    self._gate.drop_all()
                     self._worker.drop_all()
 
     def _handle(self, commands: list[Command | HoldAdapters]) -> None:
@@ -124,6 +145,8 @@ class WorkerDriver:
             for command in commands:
                 if isinstance(command, HoldAdapters):
                     self._adapter_changes.add(command)
+                    continue
+                if self._gate.holds(command):
                     continue
                 self._worker.handle(command)
                 if isinstance(command, LinkCommand):
@@ -133,6 +156,24 @@ class WorkerDriver:
                 self._issue_link_commands()
             self._flush()
             self._changed.notify()
+
+    def _compile_soon(self) -> None:
+        if not self._stopped:
+            self._compilers.submit(self._compile_one)
+
+    def _compile_one(self) -> None:
+        with self._changed:
+            grammar = self._gate.begin_compiling()
+        if grammar is None:
+            return
+        try:
+            self._grammars.prepare(grammar)
+        finally:
+            with self._changed:
+                for command in self._gate.end_compiling(grammar):
+                    self._worker.handle(command)
+                self._flush()
+                self._changed.notify()
 
     def _transfer_ended(self, number: int, error: str | None) -> None:
         with self._changed:
@@ -166,3 +207,9 @@ class WorkerDriver:
             self._adapters_held = None
         with contextlib.suppress(OSError):  # the listening thread will find the connection broken too
             self._router.send(report)
+
+
+def _unpacked(command: Command | HoldAdapters, fields: FieldReceiver) -> Command | HoldAdapters:
+    if isinstance(command, Prefill | Receive):
+        return replace(command, request=fields.unpack(command.request))
+    return command

@@ -27,6 +27,7 @@ from ...engine.runtime.agreement import from_leader, least_of_ranks
 from ...engine.runtime.load import load_runner, settle_gpu_memory
 from ...engine.runtime.probe import probe
 from ...engine.runtime.runner import ModelRunner
+from ...engine.sampling.grammar import Grammars
 from ...engine.scheduling.cost import CostFit
 from ...engine.step import OverflowPlan, Runner, RunnerInfo, WorkerId
 from ...transfer.io.connection import Address
@@ -49,12 +50,20 @@ class LeaderRank:
     """Rank 0, which may be the only one. It runs the worker and talks to the router."""
 
     def __init__(
-        self, info: RunnerInfo, runner: Runner, leader: Leader, max_positions: int, claims: ExitStack, cores: Cores
+        self,
+        info: RunnerInfo,
+        runner: Runner,
+        leader: Leader,
+        grammars: Grammars,
+        max_positions: int,
+        claims: ExitStack,
+        cores: Cores,
     ) -> None:
         """`runner` is `leader`, perhaps with speculation around it. `claims` are given up once the rank has served."""
         self.info = info
         self._runner = runner
         self._leader = leader
+        self._grammars = grammars
         self._max_positions = max_positions
         self._claims = claims
         self._cores = cores
@@ -74,7 +83,13 @@ class LeaderRank:
                 pool_name=pool_name,
             )
             self._driver = WorkerDriver(
-                worker, self._runner, links=self._leader, tiers=self._leader, adapters=self._leader, cores=self._cores
+                worker,
+                self._runner,
+                links=self._leader,
+                tiers=self._leader,
+                adapters=self._leader,
+                grammars=self._grammars,
+                cores=self._cores,
             )
             self._leader.listen(on_loss=self.stop)
             self._driver.run(router)
@@ -149,7 +164,8 @@ def load_rank(
     max_positions = checkpoint.spec.max_positions
     notices = (*runner.info.notices, *_size_notices(config, runner.info, runner.pool.nbytes, max_positions))
     info = msgspec.structs.replace(runner.info, notices=notices)
-    return LeaderRank(info, worker_runner, leader, max_positions, claims, cores)
+    runner.grammars.load()
+    return LeaderRank(info, worker_runner, leader, runner.grammars, max_positions, claims, cores)
 
 
 def _claim_disk_number(config: Config, placement: Placement, is_leader: bool, claims: ExitStack) -> int:

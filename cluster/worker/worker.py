@@ -11,9 +11,9 @@ from typing import NamedTuple, assert_never
 from ...decode.scheduler import DecodeScheduler
 from ...decode.speculation.policy import DraftPolicy, as_run
 from ...engine.config import PoolName, Slo
-from ...engine.kv.keys import BlockKey, key_chain
+from ...engine.kv.keys import BlockKey, KeyChains
 from ...engine.kv.pool import BlockPool
-from ...engine.request import Finish, Update
+from ...engine.request import Failure, Update
 from ...engine.scheduling.block_manager import BlockManager
 from ...engine.scheduling.budget import Budget
 from ...engine.scheduling.cost import CostFit
@@ -64,6 +64,7 @@ class Worker:
         self._pool_name = pool_name
         self._info = info
         self._key_root = key_root
+        self._chains = KeyChains(key_root, info.block_size, info.sparse_tokens)
         self._fit = fit
         self._slo = Slo().per_stage(info.num_stages)
 
@@ -161,6 +162,7 @@ class Worker:
         self._fit.observe(*as_run(plan, results, elapsed_ms))
         for sequence, row, result in zip(sequences, plan.rows, results, strict=True):
             sequence.num_in_flight -= len(row.token_ids)
+            sequence.own_token_ms = result.own_ms / len(row.token_ids)
             if sequence.status is Status.FINISHED:  # while this step was writing to its blocks
                 self._free(sequence)
                 continue
@@ -288,12 +290,12 @@ class Worker:
         self._advance_fetches()
 
     def _add_sequence(self, command: messages.Prefill | messages.Receive) -> None:
-        chain = key_chain(self._key_root, command.request, self._info.block_size, self._info.sparse_tokens)
+        chain = self._chains.of(command.request)
         hands_off = isinstance(command, messages.Prefill) and command.hands_off
         sequence = Sequence(command.sequence_id, command.request, command.priority, chain, hands_off)
         if not self._blocks.could_ever_hold(sequence):  # the router checked, but against the pools of that time
             error = f"the request does not fit the {self._info.num_blocks} KV blocks of worker {self.id}"
-            self._events.append(messages.Produced(sequence.id, Update(None, finish=Finish.ERROR, error=error)))
+            self._events.append(messages.Produced(sequence.id, Update.of_failure(Failure.TOO_LONG, error)))
             return
         if isinstance(command, messages.Receive):
             sequence.handoff = Handoff(command.source, sequence.keys_with_tail, len(sequence.tokens))

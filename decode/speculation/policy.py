@@ -124,8 +124,10 @@ def verify(drafts: list[list[int]], results: list[RowResult], propose_ms: float)
 def as_run(plan: StepPlan, results: list[RowResult], elapsed_ms: float) -> tuple[StepPlan, float]:
     """The shape of the step that the model itself ran, and its time, for the cost model."""
     rows = list(plan.rows)
+    least_ms = elapsed_ms / 10  # the times that are taken off are not of the same clock, and on a GPU they overlap it
     for row, result in zip(plan.rows, results, strict=True):
+        elapsed_ms -= result.own_ms
         if result.draft is not None:
             rows += [row] * result.draft.num_proposed
             elapsed_ms -= result.draft.elapsed_ms
-    return StepPlan(tuple(rows)), elapsed_ms
+    return StepPlan(tuple(rows)), max(elapsed_ms, least_ms)

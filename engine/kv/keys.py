@@ -54,6 +54,10 @@ class KeyChain:
         self.lossy_from = position
         self._lossy_mark = mark
 
+    def begin_with(self, keys: Sequence[BlockKey]) -> None:
+        """Take the keys of the first blocks from an equal chain."""
+        self._keys = list(keys)
+
     def full(self, tokens: Sequence[int]) -> list[BlockKey]:
         """The keys of the full blocks. The list is the chain's own: read it, do not change it."""
         size = self.block_size
@@ -93,10 +97,29 @@ class KeyChain:
         return _hash_block(tail_mark + parent, tokens[index * self.block_size : end])
 
 
-def key_chain(root: bytes, request: Request, block_size: int, sparse_tokens: int | None) -> KeyChain:
-    """The chain of a request's blocks. The router and the workers both come here, so their keys agree."""
-    chain = KeyChain(root, request.cache_salt, block_size, request.adapter)
-    if sparse_tokens is not None:
-        position = sparse.first_sparse_position(len(request.prompt), sparse_tokens)
-        chain.mark_lossy(position, struct.pack("<6s3Q", b"sparse", sparse.VERSION, sparse_tokens, position))
-    return chain
+class KeyChains:
+    """Makes the chain of each request's blocks. The router and the workers both come here, so their keys agree."""
+
+    def __init__(self, root: bytes, block_size: int, sparse_tokens: int | None) -> None:
+        self._root = root
+        self._block_size = block_size
+        self._sparse_tokens = sparse_tokens
+        self._last_fork: tuple[Request, list[BlockKey]] | None = None  # with its prompt's keys, for its siblings
+
+    def of(self, request: Request) -> KeyChain:
+        chain = KeyChain(self._root, request.cache_salt, self._block_size, request.adapter)
+        if self._sparse_tokens is not None:
+            position = sparse.first_sparse_position(len(request.prompt), self._sparse_tokens)
+            chain.mark_lossy(position, struct.pack("<6s3Q", b"sparse", sparse.VERSION, self._sparse_tokens, position))
+        if not request.forks:
+            return chain
+        if self._last_fork is not None and are_siblings(self._last_fork[0], request):
+            chain.begin_with(self._last_fork[1])
+        else:
+            self._last_fork = (request, list(chain.full(request.prompt)))
+        return chain
+
+
+def are_siblings(one: Request, other: Request) -> bool:
+    """Whether their prompts have the same keys."""
+    return (one.prompt, one.cache_salt, one.adapter) == (other.prompt, other.cache_salt, other.adapter)

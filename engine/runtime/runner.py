@@ -1,10 +1,11 @@
 """Runs a worker's plans on its model: builds the batch, runs the decoder, then scores and samples."""
 
 import dataclasses
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from ..model.decoder import Decoder
 from ..model.factors import AdapterWeights
 from ..placement import RankGroup
 from ..request import Logprobs
+from ..sampling.grammar import Grammars
 from ..sampling.sampler import SampledTokens, Sampler, score
 from ..step import BlockId, Layers, Row, RowResult, RunnerInfo, StepPlan
 from .residuals import Residuals
@@ -25,12 +27,17 @@ from .residuals import Residuals
 _SCORE_SLICE = 64  # positions whose logits exist at once while a prompt is scored
 
 
+class _Scored(NamedTuple):
+    scores: tuple[Logprobs, ...]
+    elapsed_ms: float
+
+
 @dataclasses.dataclass(frozen=True)
 class _Launched:
     """A step that is yet to be collected."""
 
     num_rows: int
-    scores: dict[int, tuple[Logprobs, ...]]  # by row, for the rows that are scored
+    scores: dict[int, _Scored]  # by row, for the rows that are scored
     sampled_rows: list[int]  # the rows that `sampled` is for
     sampled: SampledTokens | None
     wait: Callable[[], None] | None  # for the device to finish this step and no later one, unless `sampled` does that
@@ -58,6 +65,11 @@ class ModelRunner:
         self._on_gpu = on_gpu
         self._launched: deque[_Launched] = deque()
         self._adapter_numbers: dict[str | None, int] = {None: 0}
+
+    @property
+    def grammars(self) -> Grammars:
+        assert self._sampler is not None, "only the leader samples"
+        return self._sampler.grammars
 
     def attach_overflow(self, overflow: Overflow) -> None:
         self.overflow = overflow
@@ -101,8 +113,8 @@ class ModelRunner:
         if len(results) < step.num_rows:
             by_row = dict(zip(step.sampled_rows, results, strict=step.sampled is not None))
             results = [by_row.get(index, RowResult()) for index in range(step.num_rows)]
-        for index, scores in step.scores.items():
-            results[index] = replace(results[index], scores=scores)
+        for index, scored in step.scores.items():
+            results[index] = replace(results[index], scores=scored.scores, own_ms=scored.elapsed_ms)
         return results
 
     def logits(self, plan: StepPlan) -> Tensor:
@@ -176,12 +188,13 @@ class ModelRunner:
     def _mark(self) -> Callable[[], None] | None:
         return device.mark() if self._on_gpu else None
 
-    def _score(self, row: Row, hidden: Tensor) -> tuple[Logprobs, ...]:
+    def _score(self, row: Row, hidden: Tensor) -> _Scored:
         """`hidden` ends with the states of the row's tokens."""
+        began_s = time.perf_counter()
         states = hidden[-len(row.token_ids) :]
         scores: list[Logprobs] = []
         for first in range(0, len(row.score_ids), _SCORE_SLICE):
             token_ids = row.score_ids[first : first + _SCORE_SLICE]
             logits = self._decoder.logits(states[first : first + len(token_ids)])
             scores += score(logits, token_ids, row.num_score_logprobs)
-        return tuple(scores)
+        return _Scored(tuple(scores), (time.perf_counter() - began_s) * 1000)

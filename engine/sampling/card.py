@@ -100,7 +100,7 @@ class CardPicker:
             counts.index_add_(0, device.upload(places), counts.new_full(places.shape, IN_OUTPUT))
 
     def _add_biases(self, logits: Tensor, rules: Mapping[int, RowRules]) -> None:
-        places = [row * self._vocab_size + token_id for row, each in rules.items() for token_id, _ in each.biases]
-        if places:
-            biases = np.array([bias for each in rules.values() for _, bias in each.biases], np.float32)
-            logits.view(-1).index_add_(0, device.upload(np.array(places)), device.upload(biases))
+        places = [row * self._vocab_size + each.biases.token_ids for row, each in rules.items()]
+        if any(map(len, places)):
+            values = np.concatenate([each.biases.values for each in rules.values()])
+            logits.view(-1).index_add_(0, device.upload(np.concatenate(places)), device.upload(values))

@@ -1,9 +1,11 @@
 """Structured output through llguidance: whether a grammar is valid, and which tokens it allows next.
 
 A sequence's matcher is only a cache. Its state is a function of the grammar and the output so far, and is rebuilt from
-those whenever it is missing or out of step, so it survives handoff, preemption and replay.
+those whenever it is missing or out of step, so it survives handoff, preemption and replay. It begins as a copy of
+the grammar's one compilation, if that has been prepared.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -16,6 +18,8 @@ from ..step import SequenceId
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+_TOO_COMPLEX = "the grammar failed, as it needs more work for one token than llguidance's limits allow"
 
 Bits = NDArray[np.uint8]  # one for each token, from the lowest bit of the first byte on
 
@@ -42,10 +46,29 @@ class Grammars:
         self._vocab_size = vocab_size
         self._eos_ids = sorted(eos_ids)
         self._progress: dict[SequenceId, _Progress] = {}
+        self._prepared: dict[str, LLMatcher] = {}
+
+    def load(self) -> None:
+        """Build the vocabulary now. That holds the interpreter's lock for a second or so, and would stop streams."""
+        with suppress(ValueError):  # the first grammar is refused with the reason
+            self._tokenizer  # noqa: B018
 
     def check(self, grammar: str) -> None:
-        """Raise RequestError unless `grammar` compiles. This can take a second, and any thread may call it."""
-        _raise_if_failed(self._compile(grammar), "the grammar is invalid")
+        """Raise RequestError unless `grammar` compiles and can begin. This can take a second, on any thread."""
+        matcher = self._compile(grammar)
+        _raise_if_failed(matcher, "the grammar is invalid")
+        matcher.compute_bitmask()
+        _raise_if_failed(matcher, _TOO_COMPLEX)
+
+    def prepare(self, grammar: str) -> None:
+        """Compile it for the sequences to come, until `forget`. Any thread may call it."""
+        with suppress(RequestError):  # each of them fails with the reason
+            matcher = self._compile(grammar)
+            matcher.compute_bitmask()  # the first is the slowest, and a copy need not repeat it
+            self._prepared[grammar] = matcher
+
+    def forget(self, grammar: str) -> None:
+        self._prepared.pop(grammar, None)
 
     def read_start(self, grammar: str, text: str) -> tuple[int, ...] | None:
         """`text` as tokens that `allowed` can take before the output. None if the grammar cannot begin with it."""
@@ -61,7 +84,8 @@ class Grammars:
         """The same, in as few bytes as hold the vocabulary. The bits after its end mean nothing."""
         progress = self._progress.get(sequence_id)
         if progress is None or not progress.leads_to(grammar, output):
-            progress = _Progress(grammar, self._compile(grammar))
+            prepared = self._prepared.get(grammar)
+            progress = _Progress(grammar, self._compile(grammar) if prepared is None else prepared.deep_copy())
             self._progress[sequence_id] = progress
         matcher = progress.matcher
         for token_id in output[len(progress.output) :]:
@@ -69,7 +93,7 @@ class Grammars:
                 matcher.consume_token(token_id)
         progress.output = output
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        _raise_if_failed(matcher, "the grammar failed")
+        _raise_if_failed(matcher, _TOO_COMPLEX)
         return bits[: -(-self._vocab_size // 8)]
 
     def retire(self, sequence_id: SequenceId) -> None:
@@ -105,4 +129,4 @@ class Grammars:
 
 def _raise_if_failed(matcher: "LLMatcher", what: str) -> None:
     if matcher.is_error():
-        raise RequestError(f"{what}: {matcher.get_error().strip()}")
+        raise RequestError(f"{what}: {matcher.get_error().removesuffix('<non-verbose/>').strip()}")

@@ -13,10 +13,10 @@ from ..step import SampleRequest
 from . import picking
 from .grammar import unpacked
 from .picking import FAILED, Requests
-from .rules import RowRules
+from .rules import Biases, RowRules
 
 _STRIDE = 512  # the walk skips this many tokens at a time, since a running sum is far slower than a sum
-_NO_RULES = RowRules([], None)
+_NO_RULES = RowRules(Biases.of([]), None)
 
 Floats = NDArray[np.float32]
 
@@ -53,8 +53,7 @@ def _edit(logits: Tensor, request: SampleRequest, rules: RowRules) -> None:
     if sampling.presence_penalty or sampling.frequency_penalty:
         token_ids, counts = np.unique(np.array(request.known_output, np.int64), return_counts=True)
         offsets[token_ids] = -sampling.presence_penalty - sampling.frequency_penalty * counts
-    for token_id, bias in rules.biases:
-        offsets[token_id] += bias
+    np.add.at(offsets, *rules.biases)
     if rules.allowed is not None:
         offsets[~unpacked(rules.allowed, len(logits))] = -np.inf
     logits.add_(torch.from_numpy(offsets))

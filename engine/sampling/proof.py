@@ -15,7 +15,7 @@ from ..backends.cuda import device
 from ..request import Sampling
 from ..step import SampleRequest, SequenceId
 from .host import HostPicker
-from .rules import RowRules
+from .rules import Biases, RowRules
 
 _NUM_LIKELY = 48
 _NUM_SEEDS = 3
@@ -80,4 +80,4 @@ def _trial_logits(num_rows: int, vocab_size: int) -> Tensor:
 def _rules_for(logits: Tensor) -> RowRules:
     """The likeliest token is ruled out, and the next is held back."""
     first, second = logits.topk(2).indices.tolist()
-    return RowRules([(second, -5.0)], np.packbits(np.arange(len(logits)) != first, bitorder="little"))
+    return RowRules(Biases.of([(second, -5.0)]), np.packbits(np.arange(len(logits)) != first, bitorder="little"))

@@ -1,20 +1,55 @@
 """What a request adds to the logits of single tokens, and which tokens it rules out. The host works out both."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import RequestError
 from ..request import Sampling
 from ..step import SampleRequest, SequenceId
 from .grammar import Bits, Grammars
 
+_NUM_REMEMBERED = 64
+
+_T = TypeVar("_T")
+
+
+class Biases(NamedTuple):
+    """What is added to some tokens' logits. Holding a token back by -inf leaves a NaN there to be seen."""
+
+    token_ids: NDArray[np.int64]
+    values: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, pairs: Sequence[tuple[int, float]]) -> "Biases":
+        both = np.array(list(pairs), [("token_id", np.int64), ("value", np.float32)])
+        return cls(both["token_id"].copy(), both["value"].copy())
+
+    def joined(self, other: "Biases") -> "Biases":
+        return Biases(np.concatenate([self.token_ids, other.token_ids]), np.concatenate([self.values, other.values]))
+
 
 class RowRules(NamedTuple):
-    biases: list[tuple[int, float]]  # by token id. Holding a token back by -inf leaves a NaN there to be seen
+    biases: Biases
     allowed: Bits | None  # None allows every token
+
+
+class _ByIdentity(Generic[_T]):
+    """A function's latest results. Its arguments are long tuples, which choices share and which are slow to hash."""
+
+    def __init__(self, make: Callable[[Any], _T]) -> None:
+        self._make = make
+        self._made: dict[int, tuple[object, _T]] = {}  # with the argument, whose identity no other can then have
+
+    def __call__(self, argument: object) -> _T:
+        entry = self._made.pop(id(argument), None) or (argument, self._make(argument))
+        self._made[id(argument)] = entry
+        if len(self._made) > _NUM_REMEMBERED:
+            del self._made[next(iter(self._made))]
+        return entry[1]
 
 
 def has_rules(request: SampleRequest) -> bool:
@@ -29,19 +64,19 @@ def rules_read_output(sampling: Sampling) -> bool:
 
 
 class Rules:
-    """All it keeps between steps is a cache of grammar matchers."""
+    """All it keeps between steps is a cache."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._vocab_size = vocab_size
-        self._grammars = Grammars(tokenizer_json, vocab_size, eos_ids)
+        self.grammars = Grammars(tokenizer_json, vocab_size, eos_ids)
         self._every_token = np.packbits(np.ones(vocab_size, np.bool_), bitorder="little")
+        self._biases_of = _ByIdentity(self._checked_biases)
+        self._allowed_bits = _ByIdentity(self._bits)
 
     def of_row(self, sequence_id: SequenceId, request: SampleRequest, output: tuple[int, ...]) -> RowRules:
         """`output` is needed only if `rules_read_output`. Raises RequestError."""
         sampling = request.sampling
-        for token_id, _ in sampling.logit_bias:
-            if not 0 <= token_id < self._vocab_size:
-                raise RequestError(f"logit_bias names token {token_id}, but there are {self._vocab_size} tokens")
+        biases = self._biases_of(sampling.logit_bias)
         held_back = []  # the stop tokens, for as long as it is too early to stop
         if request.position < sampling.min_tokens:
             held_back = [token_id for token_id in sampling.stop_ids if 0 <= token_id < self._vocab_size]
@@ -50,18 +85,27 @@ class Rules:
             allowed = self._allowed(sequence_id, sampling, output)
             if held_back and not (allowed & ~self._bits(held_back)).any():
                 held_back = []  # nothing but a stop is allowed, which wins over min_tokens
-        return RowRules([*sampling.logit_bias, *((token_id, -math.inf) for token_id in held_back)], allowed)
+        if held_back:
+            biases = biases.joined(Biases.of([(token_id, -math.inf) for token_id in held_back]))
+        return RowRules(biases, allowed)
 
     def retire(self, sequence_ids: Iterable[SequenceId]) -> None:
         for sequence_id in sequence_ids:
-            self._grammars.retire(sequence_id)
+            self.grammars.retire(sequence_id)
+
+    def _checked_biases(self, logit_bias: Sequence[tuple[int, float]]) -> Biases:
+        biases = Biases.of(logit_bias)
+        unknown = biases.token_ids[(biases.token_ids < 0) | (biases.token_ids >= self._vocab_size)]
+        if len(unknown):
+            raise RequestError(f"logit_bias names token {unknown[0]}, but there are {self._vocab_size} tokens")
+        return biases
 
     def _allowed(self, sequence_id: SequenceId, sampling: Sampling, output: tuple[int, ...]) -> Bits:
-        allowed = self._bits(sampling.allowed_ids) if sampling.allowed_ids else self._every_token.copy()
+        allowed = (self._allowed_bits(sampling.allowed_ids) if sampling.allowed_ids else self._every_token).copy()
         if sampling.bad_words:
             allowed &= ~self._bits([word[-1] for word in sampling.bad_words if _ends_with(output, word[:-1])])
         if sampling.grammar is not None:
-            allowed &= self._grammars.allowed_bits(sequence_id, sampling.grammar, sampling.grammar_start + output)
+            allowed &= self.grammars.allowed_bits(sequence_id, sampling.grammar, sampling.grammar_start + output)
         if not allowed.any():
             raise RequestError("`allowed_token_ids`, `bad_words` and the answer's format leave no token to choose")
         return allowed

@@ -11,6 +11,7 @@ before, whose token decides what is allowed next. By then this step's logits are
 """
 
 import math
+import time
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from .picking import FAILED, Picker, Requests
 from .rules import RowRules, Rules, has_rules, rules_read_output
 
 MIN_LOGPROB = -9999.0  # what OpenAI reports for an impossible token, as JSON has no infinity
+_NOTICEABLE_MS = 0.1
 _NOTHING_TO_PICK = "the logits are not finite, or every token is ruled out"
 
 
@@ -43,11 +45,19 @@ class _Ranking(NamedTuple):
         return [Logprobs(chosen, tuple(zip(ids[:k], top[:k], strict=True))) for chosen, ids, top, k in rows]
 
 
+class _Ruled(NamedTuple):
+    """By row, for the rows that have rules."""
+
+    rules: dict[int, RowRules]
+    errors: dict[int, str]  # of those that fail
+    elapsed_ms: dict[int, float]  # where it is worth a scheduler's notice
+
+
 class _Outcome(NamedTuple):
     """Of one step."""
 
     picks: Tensor
-    errors: dict[int, str]  # by row
+    ruled: _Ruled
     ranking: _Ranking | None
     num_logprobs: dict[int, int]  # by row, for the rows of `ranking`
 
@@ -75,8 +85,10 @@ class SampledTokens:
                 results[row] = replace(results[row], logprobs=logprobs)
         if FAILED in self._picks:
             results = [RowResult(error=_NOTHING_TO_PICK) if each.token_id == FAILED else each for each in results]
-        for row, error in self._outcome.errors.items():
-            results[row] = RowResult(error=error)
+        for row, own_ms in self._outcome.ruled.elapsed_ms.items():
+            results[row] = replace(results[row], own_ms=own_ms)
+        for row, error in self._outcome.ruled.errors.items():
+            results[row] = RowResult(error=error, broke_own_rules=True)
         return results
 
     @cached_property
@@ -99,6 +111,7 @@ class Sampler:
     ) -> None:
         """With `rows_on_card` it samples on the GPU, up to that many at once. Without, it brings logits to the host."""
         self._rules = Rules(tokenizer_json, vocab_size, eos_ids)
+        self.grammars = self._rules.grammars
         self._on_card = rows_on_card is not None
         self._picker: Picker = HostPicker()
         if rows_on_card is not None:
@@ -118,31 +131,32 @@ class Sampler:
         ranked_rows = _indices(list(num_logprobs), self._on_card) if num_logprobs else None
         unedited = None if ranked_rows is None else logits[ranked_rows]  # a copy
 
-        rules, errors = self._work_out_rules(requests)
-        picks = self._picker.pick(logits, requests, rules)
+        ruled = self._work_out_rules(requests)
+        picks = self._picker.pick(logits, requests, ruled.rules)
 
         ranking = None
         if unedited is not None:
             ranking = _rank(unedited, picks[ranked_rows].clamp(min=0), max(num_logprobs.values()), self._on_card)
-        self._last = SampledTokens(requests, _Outcome(picks, errors, ranking, num_logprobs), self._on_card)
+        self._last = SampledTokens(requests, _Outcome(picks, ruled, ranking, num_logprobs), self._on_card)
         return self._last
 
     def retire(self, sequence_ids: Iterable[SequenceId]) -> None:
         self._rules.retire(sequence_ids)
 
-    def _work_out_rules(self, requests: Requests) -> tuple[dict[int, RowRules], dict[int, str]]:
-        """By row: the rules of those that have any, and the errors of those that fail."""
-        rules = {}
-        errors = {}
+    def _work_out_rules(self, requests: Requests) -> _Ruled:
+        ruled = _Ruled({}, {}, {})
         for row, (sequence_id, request) in enumerate(requests):
             if not has_rules(request):
                 continue
             output = self._output(sequence_id, request) if rules_read_output(request.sampling) else ()
+            began_s = time.thread_time()
             try:
-                rules[row] = self._rules.of_row(sequence_id, request, output)
+                ruled.rules[row] = self._rules.of_row(sequence_id, request, output)
             except RequestError as error:
-                errors[row] = str(error)
-        return rules, errors
+                ruled.errors[row] = str(error)
+            if (elapsed_ms := (time.thread_time() - began_s) * 1000) >= _NOTICEABLE_MS:
+                ruled.elapsed_ms[row] = elapsed_ms
+        return ruled
 
     def _output(self, sequence_id: SequenceId, request: SampleRequest) -> tuple[int, ...]:
         if not request.awaits_token:

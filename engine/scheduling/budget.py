@@ -47,27 +47,31 @@ class Budget:
 
     @property
     def has_time(self) -> bool:
-        return self._left_ms > self.cost.weights_ms(self._num_tokens)
+        return self.has_time_beside(0.0)
 
-    def take_token(self, start: int) -> None:
-        self._left_ms -= self.cost.of_row(start, 1)
+    def has_time_beside(self, reserved_ms: float) -> bool:
+        return self._left_ms - reserved_ms > self.cost.weights_ms(self._num_tokens)
+
+    def take_token(self, start: int, own_ms: float = 0.0) -> None:
+        self._left_ms -= self.cost.of_row(start, 1) + own_ms
         self._num_tokens += 1
 
     def has_room_for_chunk(self, start: int) -> bool:
         return self.chunk_size(start, 1) > 0
 
-    def chunk_size(self, start: int, num_wanted: int) -> int:
+    def chunk_size(self, start: int, num_wanted: int, own_token_ms: float = 0.0) -> int:
         """How many tokens from `start` on still fit. A step's first chunk always gets some, so prefill never stops."""
         most = min(num_wanted, self._left_tokens)
 
         def needed_ms(count: int) -> float:
-            return self.cost.of_row(start, count) + self.cost.weights_ms(self._num_tokens + count)
+            row_ms = self.cost.of_row(start, count) + own_token_ms * count
+            return row_ms + self.cost.weights_ms(self._num_tokens + count)
 
         fitting = bisect_right(range(1, most + 1), self._left_ms, key=needed_ms)
         return max(fitting, min(most, self._min_tokens))
 
-    def take_chunk(self, start: int, num_tokens: int) -> None:
-        self._left_ms -= self.cost.of_row(start, num_tokens)
+    def take_chunk(self, start: int, num_tokens: int, own_token_ms: float = 0.0) -> None:
+        self._left_ms -= self.cost.of_row(start, num_tokens) + own_token_ms * num_tokens
         self._num_tokens += num_tokens
         self._left_tokens -= num_tokens
         self._min_tokens = 0

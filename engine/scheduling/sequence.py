@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..kv.keys import BlockKey, KeyChain
-from ..request import Finish, Logprobs, Request, Update
+from ..request import Failure, Finish, Logprobs, Request, Update
 from ..step import BlockId, Row, RowResult, SampleRequest, SequenceId, SparseRow, WorkerId
 from .stage import Stage
 
@@ -67,6 +67,7 @@ class Sequence:
         self.tokens = [*request.prompt, *request.output]
         self.num_computed = 0
         self.num_in_flight = 0
+        self.own_token_ms = 0.0  # its last row's `own_ms`, for each token
         self.peer_prefix: PeerPrefix | None = None  # until it is first admitted
         self.handoff: Handoff | None = None  # until that has arrived, or failed
         self.new_handoff = False  # a user's stream that is handed over, and has yet to decode here
@@ -207,7 +208,7 @@ class Sequence:
         """Take in a row's result, and return what the user should hear of it."""
         self._prompt_logprobs += result.scores
         if result.error is not None:
-            return Update(None, finish=Finish.ERROR, error=result.error)
+            return Update.of_failure(Failure.RULES if result.broke_own_rules else Failure.LOGITS, result.error)
         if result.token_id is None:
             return None
         self.tokens.append(result.token_id)

@@ -15,6 +15,7 @@ from ..planner.report import align
 from .options import Commands, add_url, admin_key, say
 
 POLL_S = 1.0
+_NUM_EVENTS = 5
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
@@ -90,6 +91,8 @@ async def _poll(url: str, path: Callable[[], str], *, repeat: bool) -> AsyncIter
 
 def _describe(status: dict[str, Any]) -> str:
     lines = [_headline(status), "", *_worker_table(status["workers"]).split("\n"), "", *_traffic(status)]
+    if status["events"]:
+        lines += ["", *map(_event_line, status["events"][-_NUM_EVENTS:])]
     return "\n".join(map(_printable, lines))
 
 
@@ -98,21 +101,22 @@ def _headline(status: dict[str, Any]) -> str:
     limits = status["worker_range"]
     if limits["min"] < limits["max"]:
         workers += f" ({limits['min']} to {limits['max']})"
-    return f"{status['model']}: ratio {status['ratio']}, {workers}, {status['queued']} queued"
+    return f"{status['model']}: ratio {status['ratio']}, {workers}, {status['queued']} queued; {status['state']}"
 
 
 def _worker_table(workers: list[dict[str, Any]]) -> str:
     rows = [["worker", "role", "node", "pid", "backend", "running", "waiting", "blocks", "used", "cached"]]
     for worker in workers:
         blocks = worker["blocks"]
-        identity = [worker["id"], shown_role(worker), worker["node"], worker["pid"], worker["backend"]]
+        role = shown_role(worker) if worker["health"] == "ok" else f"{shown_role(worker)}, {worker['health']}"
+        identity = [worker["id"], role, worker["node"], worker["pid"], worker["backend"]]
         counts = [worker["running"], worker["waiting"], blocks["total"], blocks["used"], blocks["cached"]]
         rows.append([str(cell) for cell in identity + counts])
     return align(rows, left=True)
 
 
 def _traffic(status: dict[str, Any]) -> list[str]:
-    load, totals = status["load"], status["totals"]
+    load, totals, waiting = status["load"], status["totals"], status["waiting_streams"]
     lines = [f"load         prompts need {load['prefill']:.1f} workers and streams {load['decode']:.1f}"]
     if status["last_change"]:
         lines.append(f"last change  {status['last_change']}")
@@ -120,6 +124,10 @@ def _traffic(status: dict[str, Any]) -> list[str]:
     lines += [
         f"first token  {_latency(status['ttft_ms'], status['slo']['ttft_ms'])}",
         f"token gap    {_latency(status['gap_ms'], status['slo']['gap_ms'])}",
+        f"goodput      {_goodput(status['goodput'])}",
+        f"waiting      {waiting['count']:,} streams, for up to {waiting['longest_s']:g} s",
+        f"refused      {_by_reason(status['refused'])}",
+        f"failed       {_by_reason(status['failed'])}",
         f"served       {totals['requests']:,} requests, {totals['output_tokens']:,} output tokens",
         f"cache hits   {hits} of {totals['prompt_tokens']:,} prompt tokens",
         f"transfers    {totals['blocks_moved']:,} blocks moved, {totals['failed_transfers']:,} failures, "
@@ -129,6 +137,26 @@ def _traffic(status: dict[str, Any]) -> list[str]:
     if replicas := status.get("replicas"):
         lines.append(f"replicas     {replicas['covered_tokens']:,} of {replicas['running_tokens']:,} running tokens")
     return lines
+
+
+def _goodput(goodput: dict[str, Any]) -> str:
+    if goodput["share"] is None:
+        return "no request has ended in the last minute"
+    return f"{goodput['requests_per_s']:g} requests/s in the last minute, where {goodput['share']:.0%} kept both limits"
+
+
+def _by_reason(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items() if count) or "none"
+
+
+def _event_line(event: dict[str, Any]) -> str:
+    line = f"{time.strftime('%H:%M:%S', time.localtime(event['time']))}     {event['message']}"
+    if event["count"] > 1:
+        line += f" ({event['count']:,} times)"
+    if cost := event["cost"]:
+        line += f"; {cost['replayed_requests']:,} requests of {cost['replayed_tokens']:,} tokens replayed"
+        line += f", {cost['failed_requests']:,} failed"
+    return line
 
 
 def _latency(percentiles: dict[str, float | None], limit_ms: float) -> str:

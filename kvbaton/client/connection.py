@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 
 from ..engine import errors
-from ..engine.errors import KvbatonError, OverloadedError, RequestError, UnavailableError
+from ..engine.errors import DiskFullError, KvbatonError, OverloadedError, RequestError, UnavailableError
 from ..engine.sse import EventSplitter
 
 Body = Mapping[str, Any] | bytes | None
@@ -114,7 +114,7 @@ class Connection:
         if not isinstance(error, _CONNECT_ERRORS):
             self._ever_reached = True
         left_s = deadline.note_failure()
-        if self._ever_reached and left_s > 0:
+        if self._ever_reached and left_s > 0 and not isinstance(error, DiskFullError):
             pause_s = _BUSY_PAUSE_S if isinstance(error, KvbatonError) else _BROKEN_PAUSE_S
             jitter = random.uniform(1, 1.5)  # keeps clients that failed together from returning together
             await asyncio.sleep(min(left_s, pause_s * jitter))

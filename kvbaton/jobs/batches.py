@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from ..engine.config import Limits
-from ..engine.errors import NotFoundError, RequestError, UnavailableError
+from ..engine.errors import DiskFullError, NotFoundError, RequestError, UnavailableError
 from ..server.dialects.batch import JobDefaults
 from .batch_database import BATCH_ID_PATTERN, BATCH_ID_PREFIX, Batch, BatchDatabase, BatchTerms, OutputKind
 from .database import Access, UnreadableError, transaction
@@ -71,7 +71,10 @@ class BatchStore:
         return await self.transact(batch_id, "read", BatchDatabase.batch)
 
     async def cancel(self, batch_id: str) -> Batch:
-        await self.transact(batch_id, "write", BatchDatabase.cancel)
+        try:
+            await self.transact(batch_id, "write", BatchDatabase.cancel)
+        except DiskFullError:
+            await self.transact(batch_id, "overwrite", BatchDatabase.cancel)
         return await self.read(batch_id)
 
     async def transact(self, batch_id: str, access: Access, operation: Callable[[BatchDatabase], T]) -> T:

@@ -62,7 +62,7 @@ _PAGE_BYTES = 1 << 20
 _BUSY_S = 10  # how long to wait for another cluster's transaction
 
 ResultOrder = Literal["input", "finished"]
-Access = Literal["read", "write", "create"]
+Access = Literal["read", "write", "create", "overwrite"]
 D = TypeVar("D", bound="JobDatabase")
 
 
@@ -243,13 +243,18 @@ class JobDatabase:
 
 @contextmanager
 def transaction(job_id: str, path: Path, access: Access, database_type: type[D]) -> Iterator[D]:
-    """Open a job's file, and commit on the way out, or roll back at an error."""
+    """Open a job's file, and commit on the way out, or roll back at an error.
+
+    To "overwrite" keeps no journal on disk, and so needs no free space. It is only for a change within one row.
+    """
     creating = access == "create"
     if not creating and not path.exists():
         raise no_such_job(job_id)
     uri = f"{path.as_uri()}?mode={'rwc' if creating else 'rw'}"
     try:
         with closing(sqlite3.connect(uri, _BUSY_S, isolation_level=None, uri=True)) as connection, connection:
+            if access == "overwrite":
+                connection.execute("PRAGMA journal_mode = MEMORY")
             connection.execute("BEGIN DEFERRED" if access == "read" else "BEGIN IMMEDIATE")
             database = database_type(job_id, connection)
             if not database.version() and not creating:  # its creation was cut short
@@ -257,6 +262,8 @@ def transaction(job_id: str, path: Path, access: Access, database_type: type[D])
             yield database
     except sqlite3.DatabaseError as error:
         primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if primary_code == sqlite3.SQLITE_FULL and creating and not path.stat().st_size:  # no list would show it
+            path.unlink()
         if primary_code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             raise UnreadableError(f"{path} is damaged: {error}") from None
         raise

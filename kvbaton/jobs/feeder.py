@@ -5,9 +5,12 @@ If an adapter that the job has used is removed or replaced, the walk ends, and t
 """
 
 import asyncio
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+
+import msgspec
 
 from ..cluster.service import Service
 from ..engine.errors import KvbatonError, OverloadedError, UnavailableError
@@ -65,6 +68,7 @@ class JobFeeder:
     ) -> None:
         self._job = job
         self._defaults = defaults
+        self._defaults_bytes = len(msgspec.json.encode(defaults))
         self._store = store
         self._service = service
         self._api = api
@@ -179,10 +183,14 @@ class JobFeeder:
         return sum(self._in_flight[item.position] for item in items)
 
     async def _prepare(self, item: Item) -> Parsed:
-        request = await self._api.off_loop(len(item.raw), lambda: self._request(item))
+        def write_request() -> tuple[str, bytes]:
+            request = self._request(item)
+            return request.path, json.dumps(request.body).encode()
+
+        path, body = await self._api.off_loop(len(item.raw) + self._defaults_bytes, write_request)
         while not self._service.info.ready:  # the limit on length comes from the workers
             await asyncio.sleep(_NOT_READY_S)
-        return await self._api.prepare(request.path, request.body)
+        return await self._api.prepare(path, body)
 
     def _request(self, item: Item) -> ItemRequest:
         limits = self._service.info.config.limits

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from ..engine.errors import UnavailableError
+from ..engine.errors import DiskFullError, UnavailableError
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class Folder:
             return await asyncio.get_running_loop().run_in_executor(threads, work)
         except (sqlite3.OperationalError, OSError) as error:
             if _is_disk_full(error):
-                raise UnavailableError(f"the disk that holds {self.path} is full: free some space") from None
+                raise DiskFullError(f"the disk that holds {self.path} is full: free some space") from None
             raise UnavailableError(f"{self.path.name} cannot be kept in {self.path} (state_dir): {error}") from None
 
 

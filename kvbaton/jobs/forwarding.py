@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 from ..engine.errors import UnavailableError
 
 # The rest are about one connection, or are this front end's own business, as CORS is.
-_REQUEST_HEADERS = (b"authorization", b"x-api-key", b"content-type")
+_REQUEST_HEADERS = (b"authorization", b"x-api-key", b"content-type", b"x-request-id")
 _RESPONSE_HEADERS = ("content-type", "content-length", "allow", "location", "retry-after", "x-request-id")
 
 

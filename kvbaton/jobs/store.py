@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from ..engine.errors import DiskFullError
 from ..server.dialects.batch import JobDefaults
 from .batch_database import BATCH_ID_PATTERN, BATCH_ID_PREFIX, BatchDatabase
 from .database import Access, JobDatabase, ResultOrder, ResultPage, no_such_job, transaction
@@ -87,7 +88,10 @@ class JobStore:
         return await self._transact(job_id, "read", lambda database: database.results(order, cursor))
 
     async def cancel(self, job_id: str) -> Job:
-        return await self._transact(job_id, "write", JobDatabase.cancel)
+        try:
+            return await self._transact(job_id, "write", JobDatabase.cancel)
+        except DiskFullError:
+            return await self._transact(job_id, "overwrite", JobDatabase.cancel)
 
     async def retry(self, job_id: str) -> Job:
         return await self._transact(job_id, "write", JobDatabase.retry)

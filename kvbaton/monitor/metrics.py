@@ -9,6 +9,16 @@ from prometheus_client.registry import Collector
 
 from ..cluster.service import Histogram, LatencyHistograms
 
+_STATES = ("starting", "serving", "degraded", "down", "draining")
+_HISTOGRAMS = {
+    "first_token": ("time_to_first_token", "From arrival to first token."),
+    "gap": ("token_gap", "From one token of an answer to the next."),
+    "queue": ("queue", "From arrival until a worker begins the prompt."),
+    "prefill": ("prefill", "From then to the first token."),
+    "handoff": ("handoff", "From then until the decode worker has the KV and room for it."),
+    "whole": ("request", "From arrival to the end."),
+}
+
 
 class ClusterCollector(Collector):
     """The metrics of one scrape."""
@@ -20,9 +30,8 @@ class ClusterCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status
-        latencies = self._latencies
         yield GaugeMetricFamily("kvbaton_ready", "1 if requests can be served.", self._ready)
-        yield GaugeMetricFamily("kvbaton_queued_requests", "Requests waiting at the router.", status["queued"])
+        yield GaugeMetricFamily("kvbaton_queued_requests", "Requests that wait to begin or to go on.", status["queued"])
         yield GaugeMetricFamily("kvbaton_wanted_workers", "Workers that there should be.", status["wanted_workers"])
         load = GaugeMetricFamily("kvbaton_load_workers", "Workers that the traffic would keep busy.", labels=["role"])
         for role, num_workers in status["load"].items():
@@ -35,9 +44,37 @@ class ClusterCollector(Collector):
         for name, count in status["totals"].items():
             meaning = f"{name.replace('_', ' ').capitalize()} since the router started."
             yield CounterMetricFamily(f"kvbaton_{name}", meaning, count)
-        yield _histogram("kvbaton_time_to_first_token_seconds", "From arrival to first token.", latencies.first_token)
-        yield _histogram("kvbaton_token_gap_seconds", "From one token of an answer to the next.", latencies.gap)
+        for field, (name, meaning) in _HISTOGRAMS.items():
+            yield _histogram(f"kvbaton_{name}_seconds", meaning, getattr(self._latencies, field))
+        yield from _service_metrics(status)
         yield from _worker_metrics(status["workers"])
+
+
+def _service_metrics(status: dict[str, Any]) -> Iterator[Metric]:
+    states = {state: state == status["state"] for state in _STATES}
+    yield _labelled(GaugeMetricFamily, "state", "1 for the cluster's state.", "state", states)
+    limits_s = {name.removesuffix("_ms"): ms / 1000 for name, ms in status["slo"].items()}
+    yield _labelled(GaugeMetricFamily, "slo_seconds", "The limits in `slo`.", "limit", limits_s)
+    verdicts = {verdict: status["goodput"][verdict] for verdict in ("good", "late")}
+    yield _labelled(CounterMetricFamily, "slo_requests", "Requests, by whether they kept `slo`.", "verdict", verdicts)
+    yield _labelled(CounterMetricFamily, "refused_requests", "Calls that were refused.", "reason", status["refused"])
+    yield _labelled(
+        CounterMetricFamily, "failed_requests", "Accepted requests that failed.", "reason", status["failed"]
+    )
+
+    waiting = status["waiting_streams"]
+    yield GaugeMetricFamily("kvbaton_waiting_streams", "Streams that have begun, and stand still.", waiting["count"])
+    yield GaugeMetricFamily("kvbaton_longest_stream_wait_seconds", "Of those.", waiting["longest_s"])
+    yield CounterMetricFamily("kvbaton_stream_wait_seconds", "That streams have spent so.", waiting["total_s"])
+
+
+def _labelled(
+    family: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, label: str, values: dict[str, Any]
+) -> Metric:
+    metric = family(f"kvbaton_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        metric.add_metric([key], value)
+    return metric
 
 
 def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
@@ -58,6 +95,10 @@ def _worker_metrics(workers: list[dict[str, Any]]) -> list[Metric]:
     moves = CounterMetricFamily(
         "kvbaton_worker_tier_moves", "KV blocks sent to a tier or asked of it.", labels=["worker", "tier", "outcome"]
     )
+    healthy = GaugeMetricFamily("kvbaton_worker_healthy", "0 if a worker is silent or stuck.", labels=["worker"])
+    overflow = GaugeMetricFamily(
+        "kvbaton_worker_overflow_blocks", "KV blocks of a worker's overflow.", labels=["worker", "state"]
+    )
     for worker in workers:
         worker_id = str(worker["id"])
         info.add_metric([worker_id, *(worker[key] for key in info_labels)], 1)
@@ -67,8 +108,11 @@ def _worker_metrics(workers: list[dict[str, Any]]) -> list[Metric]:
             requests.add_metric([worker_id, state], worker[state])
         for state in ("used", "cached"):
             blocks.add_metric([worker_id, state], worker["blocks"][state])
+        healthy.add_metric([worker_id], worker["health"] == "ok")
+        for state, count in worker["overflow"]["blocks"].items() if worker["overflow"] else ():
+            overflow.add_metric([worker_id, state], count)
         for tier, counts in worker["tiers"].items():
             held.add_metric([worker_id, tier], counts["held"])
             for outcome in ("saved", "loaded", "missed"):
                 moves.add_metric([worker_id, tier, outcome], counts[outcome])
-    return [info, requests, capacity, blocks, preemptions, held, moves]
+    return [info, requests, capacity, blocks, preemptions, held, moves, healthy, overflow]

@@ -10,6 +10,7 @@ import asyncio
 import logging
 import os
 import socket
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -28,8 +29,11 @@ from .settle import settle_in
 if TYPE_CHECKING:
     import uvicorn
 
+    from ..server.tracing import Tracer
+
 _JOB_OWNER = 0
 _LAST_WRITES_S = 2
+_SWITCH_S = 0.0005  # the loop gives up the interpreter's lock at each system call, and waits this long for a parser
 
 
 class FrontEnd:
@@ -40,6 +44,7 @@ class FrontEnd:
 
     def __init__(self, number: int) -> None:
         self._number = number
+        self._tracer: Tracer | None = None
         self._tasks: list[asyncio.Task[None]] = []  # the connection to the head, and then the HTTP server
 
     async def ping(self) -> None:
@@ -72,6 +77,8 @@ class FrontEnd:
         if self._tasks:
             self._server.should_exit = True
             await self._tasks[-1]
+        if self._tracer is not None:
+            await asyncio.to_thread(self._tracer.close)
 
     def _open(self, spec: FrontEndSpec) -> Checkpoint:
         from ..jobs import add_jobs, forward_jobs
@@ -80,9 +87,12 @@ class FrontEnd:
         from ..server.http_server import create_server
         from .model import open_model
 
+        sys.setswitchinterval(_SWITCH_S)
+        self._tracer = _open_tracer(spec.config.tracing.otlp_endpoint)
         checkpoint, tokenizer = open_model(spec.config, earlier=spec.checkpoint)
         self._head = HeadClient(spec.config, self._number)
-        app = create_app(self._head, self._head, checkpoint, tokenizer, spec.created)
+        app = create_app(self._head, self._head, checkpoint, tokenizer, spec.created, self._tracer)
+        app.state.api.warm_up()
         add_monitoring(app)
 
         for_users, for_jobs = _fetch_sockets(spec)
@@ -98,6 +108,16 @@ class FrontEnd:
             app, log_level="warning", backlog=BACKLOG, timeout_graceful_shutdown=_LAST_WRITES_S
         )
         return checkpoint
+
+
+def _open_tracer(endpoint: str | None) -> "Tracer | None":
+    if endpoint is None:
+        return None
+    try:
+        from ..server.tracing import Tracer
+    except ImportError:
+        raise StartError('tracing.otlp_endpoint needs OpenTelemetry: `pip install ".[tracing]"` brings it') from None
+    return Tracer(endpoint)
 
 
 def _fetch_sockets(spec: FrontEndSpec) -> list[socket.socket]:

@@ -16,6 +16,7 @@ from ..cluster.launch.head_handle import HeadSpec
 from ..cluster.launch.heap import gc_frozen
 from ..cluster.launch.ports import listen, port_of
 from ..cluster.router.driver import ClusterView, RouterDriver
+from ..cluster.router.events import Event, EventKind
 from ..engine.errors import StartError
 from ..engine.model.adapters.adapter import Adapter
 from ..engine.model.spec import Checkpoint
@@ -46,7 +47,10 @@ class Head:
         return await self._driver.view(retired, timeout_s)
 
     async def log(self, message: str) -> None:
-        logging.getLogger("kvbaton").warning(message)
+        if self._tasks:
+            self._driver.note(Event(EventKind.SUPERVISOR, message))
+        else:
+            logging.getLogger("kvbaton").warning(message)
 
     async def drain(self) -> None:
         if self._tasks:

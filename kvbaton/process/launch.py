@@ -71,6 +71,7 @@ class Daemon:
                 start_new_session=True,  # Ctrl-C is for the caller to handle
             )
         self.pid = self._process.pid
+        self._is_stopped = False
         folder = str(self._folder) if self._folder else None
         spec = DaemonSpec(self.config.model_dump(), address, actor_environment, detached=log is not None, folder=folder)
         self._channel.sendall(msgspec.json.encode(spec) + b"\n")
@@ -95,6 +96,8 @@ class Daemon:
 
     def stop(self) -> None:
         """End the cluster now. Afterwards none of its processes or files remain. Twice does no harm."""
+        if self._is_stopped:
+            return
         children = []
         if self._process.poll() is None:  # once it has been reaped, its pid may be another's
             children = descendants(self.pid)
@@ -106,7 +109,8 @@ class Daemon:
         finally:  # also after a second Ctrl-C
             self._process.kill()
             self._process.wait()
-            end_all(children)
+            end_all([*children, *in_session(self.pid)])
+            self._is_stopped = True
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -131,6 +135,18 @@ def descendants(pid: int) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).children(recursive=True)
     return []
+
+
+def in_session(daemon_pid: int) -> list[psutil.Process]:
+    """What a daemon that has ended left behind. Its pid names their session, and so is nobody else's."""
+    if psutil.pid_exists(daemon_pid):
+        return []
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if os.getsid(process.pid) == daemon_pid:
+                found.append(process)
+    return found
 
 
 def end_all(processes: list[psutil.Process]) -> None:

@@ -15,7 +15,7 @@ from ..engine.config import Server
 from ..engine.errors import AuthenticationError, ForbiddenError, KvbatonError, TooLargeError
 from .responses import error_response
 
-_OPEN_PATHS = ("/health", "/")
+_OPEN_PATHS = ("/health", "/", "/page.css", "/page.js")
 _OPEN_METHODS = ("GET", "HEAD")
 
 

@@ -5,7 +5,6 @@ Call an `Api` from the event loop of its `Service`. Nothing slow runs on that lo
 
 import asyncio
 import json
-import logging
 import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,8 +28,9 @@ from .stream import GenerationStream
 T = TypeVar("T")
 
 # A thread pool for each size of body, so that a body waits only behind others of about its own size. The first pool is
-# wide because a small body can be slow too, in a chat template or a schema.
-_THREADS_BY_MAX_BYTES = {16 << 10: 32, 512 << 10: 4, math.inf: 1}
+# wide because a small body can be slow too, in a chat template or a schema. The others are narrow, as each thread
+# that runs competes with the event loop for the interpreter's lock.
+_THREADS_BY_MAX_BYTES = {16 << 10: 32, 128 << 10: 2, 1 << 20: 1, math.inf: 1}
 
 
 class Api:
@@ -42,6 +42,9 @@ class Api:
             max_bytes: ThreadPoolExecutor(num_threads, "kvbaton-parse")
             for max_bytes, num_threads in _THREADS_BY_MAX_BYTES.items()
         }
+
+    def warm_up(self) -> None:
+        self._preprocessor.warm_up()
 
     async def prepare(self, path: str, body: Mapping[str, Any] | bytes) -> Parsed:
         """Parse a body in the path's dialect, starting nothing. Raises RequestError or NotFoundError for a bad one."""
@@ -78,7 +81,7 @@ class Api:
         try:
             yield stream
         finally:
-            stream.close(logging.DEBUG if background else logging.INFO)
+            stream.close()
 
     async def off_loop(self, num_bytes: int, work: Callable[[], T]) -> T:
         """Run work on an input of this size in a thread."""

@@ -8,7 +8,7 @@ comments instead.
 import asyncio
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -30,7 +30,11 @@ from .dialects.responses_store import ResponseStore, StoreReader
 from .dialects.table import DIALECTS, error_json_at
 from .dialects.tokens import token_queries
 from .json_body import Closed, Json, describe_body, parse_object, validate
-from .responses import GenerationResponse, JsonResponse, error_response
+from .recorder import Recorder
+from .responses import GenerationResponse, JsonResponse, QueryResponse, error_response
+
+if TYPE_CHECKING:
+    from .tracing import Tracer
 
 _ERROR_OF_STATUS = {404: NotFoundError, 413: TooLargeError}
 
@@ -39,7 +43,14 @@ class RatioBody(Closed):
     ratio: str
 
 
-def create_app(service: Service, records: Records, checkpoint: Checkpoint, tokenizer: Any, created: int) -> FastAPI:
+def create_app(
+    service: Service,
+    records: Records,
+    checkpoint: Checkpoint,
+    tokenizer: Any,
+    created: int,
+    tracer: "Tracer | None" = None,
+) -> FastAPI:
     """`created` is the time that the list of models gives, in seconds since the epoch."""
     # FastAPI's documentation pages load their scripts from other sites, so they are off.
     app = FastAPI(title="kvbaton", version=version("kvbaton"), docs_url=None, redoc_url=None)
@@ -47,6 +58,7 @@ def create_app(service: Service, records: Records, checkpoint: Checkpoint, token
     app.state.service = service
     app.state.records = records
     app.state.api = api
+    app.state.recorder = Recorder(records, tracer)
     app.add_middleware(AccessMiddleware, service=service)
     _add_cors(app, service.info.config.server.cors_origins)
     for error_type in (KvbatonError, HTTPException, RequestValidationError, ClientDisconnect):
@@ -93,9 +105,7 @@ def _add_dialect_route(app: FastAPI, api: Api, dialect: Dialect) -> None:
 def _add_query_route(app: FastAPI, api: Api, query: Query) -> None:
     @app.post(query.path, name=query.name, openapi_extra=describe_body(query.body_type))
     async def answer(request: Request) -> Response:
-        raw = await request.body()
-        content = await api.read(raw, query.answer)
-        return await api.off_loop(len(raw), lambda: JsonResponse(content))
+        return QueryResponse(api, query, await request.body())
 
 
 def _add_responses_routes(app: FastAPI, api: Api, store: ResponseStore) -> None:

@@ -116,6 +116,9 @@ class Choice:
             delta.prompt_scores = [ScoredToken(token_id, logprobs, offset=0) for token_id, logprobs in scored]
         return delta
 
+    def begin_after(self, prompt: Delta) -> None:
+        self._num_chars = len(prompt.text)
+
     def _echo(self, prompt_logprobs: Sequence[Logprobs]) -> Delta:
         """The prompt, as it was written if it came as text."""
         prompt = self._request.prompt
@@ -124,7 +127,6 @@ class Choice:
         text = self._generation.prompt_texts[self.index // self._generation.num_choices]
         if text is None:
             text = "".join(pieces)
-        self._num_chars = len(text)
 
         scores = []
         num_logprobs = self._request.sampling.num_logprobs

@@ -2,7 +2,7 @@
 
 import codecs
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -17,6 +17,10 @@ T = TypeVar("T", bound=Struct)
 
 # Parsing holds the interpreter's lock, and 16 MB of empty arrays would stop every stream for seconds.
 MAX_CONTAINERS = 100_000
+MAX_KEYS = 300_000  # more than any vocabulary, for `logit_bias`
+MAX_COMMAS = 2_000_000  # as many as `limits.queue_tokens` allows token ids by default
+_LIMITS = {"arrays and objects": (b"[{", MAX_CONTAINERS), "keys": (b":", MAX_KEYS), "values": (b",", MAX_COMMAS)}
+_SLICE_BYTES = 64 << 10
 
 
 class Closed(Struct, forbid_unknown_fields=True):
@@ -25,8 +29,8 @@ class Closed(Struct, forbid_unknown_fields=True):
 
 def parse_object(raw: bytes, max_depth: int) -> Json:
     """Read a JSON object. The result holds no NaN, no infinity and no half of a surrogate pair."""
-    if _has_too_many_containers(raw):
-        raise RequestError(f"the body has more than {MAX_CONTAINERS} arrays and objects")
+    if len(raw) > MAX_CONTAINERS:
+        _check_counts(raw)
     too_deep = f"the body is nested more than {max_depth} deep (limits.json_depth)"
     try:
         value = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
@@ -112,17 +116,26 @@ def _struct_without_nulls(value: Json, struct_type: inspect.StructType) -> Json:
     return kept
 
 
-def _has_too_many_containers(raw: bytes) -> bool:
-    if _num_brackets(raw) <= MAX_CONTAINERS:
-        return False
-    # Brackets inside strings open nothing. Once the escapes are gone, every quote begins or ends a string.
-    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    outside_strings = unescaped.split(b'"')[::2]
-    return sum(map(_num_brackets, outside_strings)) > MAX_CONTAINERS
+def _check_counts(raw: bytes) -> None:
+    counts = dict.fromkeys(_LIMITS, 0)
+    for text in _outside_strings(raw):
+        for name, (marks, limit) in _LIMITS.items():
+            counts[name] += sum(map(text.count, marks))
+            if counts[name] > limit:
+                raise RequestError(f"the body has more than {limit} {name}")
 
 
-def _num_brackets(raw: bytes) -> int:
-    return raw.count(b"[") + raw.count(b"{")
+def _outside_strings(raw: bytes) -> Iterator[bytes]:
+    """A slice at a time, so that other threads get their turns."""
+    is_in_string = False
+    unfinished_escape = b""
+    for start in range(0, len(raw), _SLICE_BYTES):
+        # Once the escapes are gone, every quote begins or ends a string.
+        text = (unfinished_escape + raw[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        unfinished_escape = b"\\" if text.endswith(b"\\") else b""
+        parts = text.replace(b'\\"', b"").split(b'"')
+        yield b"".join(parts[is_in_string::2])
+        is_in_string ^= len(parts) % 2 == 0
 
 
 def _is_deeper_than(value: Json, max_depth: int) -> bool:

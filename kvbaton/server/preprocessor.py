@@ -27,6 +27,7 @@ from .sampling import SamplingBuilder, check_token_ids
 Prompt = str | Sequence[int]
 
 _NO_LIMIT = sys.maxsize  # on a prompt's tokens
+MAX_REPEATED_LOGPROBS = 500_000  # of prompts, in the choices after each one's first
 
 
 class Preprocessor:
@@ -40,6 +41,10 @@ class Preprocessor:
         form = self._prompt_builder.reasoning_format
         self.reasoning_end_id = None if form is None else self.vocabulary.added_ids[form.tags[0]]
         self._sampling_builder = SamplingBuilder(checkpoint, self.vocabulary)
+
+    def warm_up(self) -> None:
+        """Do now what the first request of some kind would make every stream wait for."""
+        self._sampling_builder.warm_up()
 
     def with_adapters(self, adapters: Mapping[str, str]) -> Self:
         """A preprocessor for which these adapters are served. They are digests, by name."""
@@ -78,6 +83,11 @@ class Preprocessor:
     ) -> Generation:
         """A generation of the next turn, which may reason and call tools."""
         self._check_limits(options, num_prompts=1)
+        if len(conversation.turns) > _token_limit(options, max_model_len):  # a template is slow to find that out
+            raise ContextLengthError(
+                f"this model's maximum context length is {max_model_len} tokens, but there are "
+                f"{len(conversation.turns)} messages"
+            )
         calls = self._allowed_calls(conversation)
         whole = self._prompt_builder.from_conversation(
             conversation, _token_limit(options, max_model_len), add_special_tokens=bool(options.add_special_tokens)
@@ -103,6 +113,9 @@ class Preprocessor:
         num_prompt_logprobs = max((count for count in wanted_scores if count is not None), default=None)
         model = options.model if options.model and options.model in self._adapters else self._served_names[0]
 
+        if num_prompt_logprobs is not None:
+            _check_repeated_logprobs((options.num_choices - 1) * sum(map(len, prompts)) * (1 + num_prompt_logprobs))
+
         requests: list[Request] = []
         for prompt, max_tokens in zip(prompts, all_max_tokens, strict=True):
             check_token_ids("prompt", prompt, self._vocab_size)
@@ -120,6 +133,8 @@ class Preprocessor:
             for _ in range(options.num_choices):
                 seed = choice_seed(sampling.seed, len(requests))
                 requests.append(replace(request, sampling=replace(sampling, seed=seed)))
+                if options.beam_search is None:  # the prompt's other choices repeat the first one's scores
+                    request = replace(request, score_prompt=False, num_prompt_logprobs=0)
 
         return Generation(
             model=model,
@@ -184,6 +199,14 @@ class Preprocessor:
             raise RequestError("`resume_token_ids` needs one prompt and an `n` of 1")
         if options.resume_token_ids and options.num_prompt_logprobs is not None:
             raise RequestError("`resume_token_ids` cannot go with `prompt_logprobs`")
+
+
+def _check_repeated_logprobs(count: int) -> None:
+    if count > MAX_REPEATED_LOGPROBS:
+        raise RequestError(
+            f"the choices would repeat {count} logprobs of their prompts, over the limit of {MAX_REPEATED_LOGPROBS}: "
+            "lower `n`, or score the prompt in a request of its own"
+        )
 
 
 def _token_limit(options: GenerationOptions, max_model_len: int) -> int:

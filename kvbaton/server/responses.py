@@ -1,8 +1,7 @@
 """Responses and errors on the wire. A generation's requests live no longer than its client's connection."""
 
 import asyncio
-import logging
-import secrets
+from collections.abc import Coroutine
 from typing import Any
 
 import msgspec
@@ -11,12 +10,11 @@ from starlette.types import Receive, Scope, Send
 
 from ..engine.errors import KvbatonError
 from .api import Api
-from .dialects.dialect import Dialect, Parsed
+from .dialects.dialect import Dialect, Parsed, Query
 from .dialects.table import error_json_at
 from .http_server import body_writer
+from .recorder import Arrival, Recorder
 from .stream import GenerationStream
-
-log = logging.getLogger("kvbaton")
 
 HEARTBEAT_S = 10  # a comment this often tells clients and proxies that a queued request's connection is alive
 _RETRY = {"Retry-After": "1"}
@@ -29,12 +27,51 @@ class JsonResponse(JSONResponse):
 
 
 def error_response(scope: Scope, error: KvbatonError) -> Response:
-    """Log a refusal, and put it in the shape that the path's clients expect."""
-    request_id = f"error-{secrets.token_hex(12)}"
-    # The message may quote the request, so it stays out of the log.
-    log.info("%s status=%d error=%s path=%.100r", request_id, error.status, type(error).__name__, scope["path"])
+    """Record a refusal, and put it in the shape that the path's clients expect."""
+    arrival = Arrival.of(scope)
+    own_id = _recorder(scope).refused(arrival, error)
+    return _error_response(scope, error, arrival.given_id or own_id)
+
+
+def _error_response(scope: Scope, error: KvbatonError, request_id: str) -> Response:
     headers = {"X-Request-Id": request_id} | _ERROR_HEADERS.get(error.status, {})
     return JsonResponse(error_json_at(scope["path"], error), error.status, headers)
+
+
+def _recorder(scope: Scope) -> Recorder:
+    recorder: Recorder = scope["app"].state.recorder
+    return recorder
+
+
+async def _while_connected(respond: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Call once the body has been read, so that no other message than the client's leaving can come."""
+    responding = asyncio.create_task(respond)
+    disconnect = asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait((responding, disconnect), return_when=asyncio.FIRST_COMPLETED)
+        if responding.done():
+            responding.result()
+    finally:
+        responding.cancel()
+        disconnect.cancel()
+
+
+class QueryResponse(Response):
+    """Answers a query, unless its client leaves before its turn comes."""
+
+    def __init__(self, api: Api, query: Query, raw: bytes) -> None:
+        super().__init__()
+        self._api = api
+        self._query = query
+        self._raw = raw
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _while_connected(self._respond(scope, receive, send), receive)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        content = await self._api.read(self._raw, self._query.answer)
+        response = await self._api.off_loop(len(self._raw), lambda: JsonResponse(content))
+        await response(scope, receive, send)
 
 
 class GenerationResponse(Response):
@@ -47,29 +84,38 @@ class GenerationResponse(Response):
         self._raw = raw
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        responding = asyncio.create_task(self._respond(scope, receive, send))
-        disconnect = asyncio.ensure_future(receive())  # the body has been read, so no other message can come
-        try:
-            await asyncio.wait((responding, disconnect), return_when=asyncio.FIRST_COMPLETED)
-            if responding.done():
-                responding.result()
-        finally:
-            responding.cancel()
-            disconnect.cancel()
+        await _while_connected(self._respond(scope, receive, send), receive)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrival = Arrival.of(scope)
         parsed = await self._api.read(self._raw, self._dialect.parse)
+        request_id = arrival.given_id or parsed.renderer.id
         async with self._api.open(parsed) as stream:
-            if parsed.renderer.streamed:
-                await _send_events(stream, parsed, scope, send)
-            else:
-                response = JsonResponse(await stream.whole(), headers={"X-Request-Id": parsed.renderer.id})
-                if parsed.keep is not None:
-                    await parsed.keep()
-                await response(scope, receive, send)
+            try:
+                if parsed.renderer.streamed:
+                    ending = await _send_events(stream, parsed, request_id, scope, send)
+                else:
+                    response = await _whole_response(stream, parsed, request_id, scope)
+            finally:  # before the client has the end, so that it can look the request up
+                _recorder(scope).ended(arrival, parsed.renderer, stream)
+        if parsed.renderer.streamed:
+            await send({"type": "http.response.body", "body": ending})
+        else:
+            await response(scope, receive, send)
 
 
-async def _send_events(stream: GenerationStream, parsed: Parsed, scope: Scope, send: Send) -> None:
+async def _whole_response(stream: GenerationStream, parsed: Parsed, request_id: str, scope: Scope) -> Response:
+    try:
+        response = JsonResponse(await stream.whole(), headers={"X-Request-Id": request_id})
+        if parsed.keep is not None:
+            await parsed.keep()
+    except KvbatonError as error:
+        return _error_response(scope, error, request_id)
+    return response
+
+
+async def _send_events(stream: GenerationStream, parsed: Parsed, request_id: str, scope: Scope, send: Send) -> bytes:
+    """Returns the last ones, unsent."""
     renderer = parsed.renderer
     body = body_writer(scope)
 
@@ -82,7 +128,7 @@ async def _send_events(stream: GenerationStream, parsed: Parsed, scope: Scope, s
         (b"content-type", b"text/event-stream; charset=utf-8"),
         (b"cache-control", b"no-cache"),
         (b"x-accel-buffering", b"no"),  # nginx would otherwise hold tokens back
-        (b"x-request-id", renderer.id.encode()),
+        (b"x-request-id", request_id.encode("latin-1")),
     ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     heartbeat = asyncio.create_task(keep_alive())
@@ -96,4 +142,4 @@ async def _send_events(stream: GenerationStream, parsed: Parsed, scope: Scope, s
     finally:
         heartbeat.cancel()
     body.flush()
-    await send({"type": "http.response.body", "body": ending})
+    return ending

@@ -2,7 +2,11 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TypeVar, cast
 
 from ..engine.errors import RequestError
 from ..engine.model.spec import Checkpoint
@@ -18,6 +22,19 @@ from .generation import GenerationOptions
 MAX_ALLOWED_TOKEN_IDS = 16_384
 MAX_BAD_WORDS = 512
 MAX_BAD_WORD_CHARS = 128
+_NUM_REMEMBERED = 16
+
+_H = TypeVar("_H", bound=Hashable)
+
+
+@dataclass
+class _Verdict:
+    """On one grammar. The first thread to need it compiles, and the others wait for that."""
+
+    grammar: str
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    is_reached: bool = False
+    error: str | None = None
 
 
 class SamplingBuilder:
@@ -26,6 +43,12 @@ class SamplingBuilder:
         self._vocab_size = checkpoint.spec.vocab_size
         self._vocabulary = vocabulary
         self._grammars = Grammars(checkpoint.tokenizer_json, self._vocab_size, checkpoint.eos_ids)
+        self._first_equal = lru_cache(_NUM_REMEMBERED)(lambda value: value)
+        self._verdict_on = lru_cache(_NUM_REMEMBERED)(_Verdict)
+        self._finding_verdict = threading.Lock()
+
+    def warm_up(self) -> None:
+        self._grammars.load()
 
     def build(self, options: GenerationOptions, calls: AllowedCalls | None, opening: Opening) -> Sampling:
         """The first choice's sampling. The others differ only in their seeds."""
@@ -57,9 +80,9 @@ class SamplingBuilder:
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             repetition_penalty=or_default(options.repetition_penalty, "repetition_penalty", 1.0),
-            logit_bias=tuple(options.logit_bias.items()),
-            allowed_ids=self._allowed_ids(options.allowed_token_ids),
-            bad_words=self._bad_words(options.bad_words),
+            logit_bias=self._shared(tuple((token_id, bias) for token_id, bias in options.logit_bias.items())),
+            allowed_ids=self._shared(self._allowed_ids(options.allowed_token_ids)),
+            bad_words=self._shared(self._bad_words(options.bad_words)),
             stop_ids=stop_ids,
             min_tokens=options.min_tokens,
             grammar=grammar,
@@ -69,6 +92,10 @@ class SamplingBuilder:
         if options.beam_search:
             self._check_beam_search(options.num_choices, sampling)
         return sampling
+
+    def _shared(self, value: _H) -> _H:
+        """An earlier request's equal value, if there is one. The same object is sent to the cluster only once."""
+        return cast(_H, self._first_equal(value)) if value else value
 
     def _allowed_ids(self, token_ids: Sequence[int] | None) -> tuple[int, ...]:
         if token_ids is None:
@@ -96,11 +123,22 @@ class SamplingBuilder:
             return None
         if options.ignore_eos or options.min_tokens:  # a finished grammar allows nothing but EOS
             raise RequestError("`ignore_eos` and `min_tokens` cannot go with structured output or an enforced tool")
+        with self._finding_verdict:
+            verdict = self._verdict_on(grammar)
+        with verdict.lock:
+            if not verdict.is_reached:
+                verdict.error = self._fault_of(grammar)
+                verdict.is_reached = True
+        if verdict.error is not None:
+            raise RequestError(verdict.error)
+        return verdict.grammar
+
+    def _fault_of(self, grammar: str) -> str | None:
         try:
             self._grammars.check(grammar)
         except RequestError as error:  # llguidance ends by listing our grammar, which the user never wrote
-            raise RequestError(re.split(r"\n *\d+ \| ", str(error))[0]) from None
-        return grammar
+            return re.split(r"\n *\d+ \| ", str(error))[0]
+        return None
 
     def _grammar_start(self, grammar: str | None, answer_start: str) -> tuple[int, ...]:
         if grammar is None or not answer_start:

@@ -1,20 +1,16 @@
-"""A generation under way: reads its requests' updates, has them rendered as events or whole, and logs how it ended."""
+"""A generation under way: reads its requests' updates, and has them rendered as events or whole."""
 
 import asyncio
-import logging
-import time
 from collections.abc import Callable, Sequence
 
 from ..cluster.service import UpdateStream
 from ..cluster.updates import next_update
-from ..engine.errors import KvbatonError
-from ..engine.request import Trace, Update
+from ..engine.errors import KvbatonError, RequestError
+from ..engine.request import Failure, Trace, Update
 from .choice import Choice, Delta, join_deltas
 from .dialects.dialect import Renderer, Usage
 from .generation import Generation
 from .json_body import Json
-
-log = logging.getLogger("kvbaton")
 
 _Consumer = Callable[[int, Delta], None]  # takes a choice's index and its next delta
 
@@ -29,10 +25,8 @@ class GenerationStream:
         self._renderer = renderer
         self._choices = choices
         self._streams = streams
-        owes_prompt = generation.echo or generation.num_prompt_logprobs is not None
-        self._readers = [_ChoiceReader(choice, owes_prompt) for choice in choices]
-        self._started_s = time.monotonic()
-        self._failed = False
+        self._readers = [_ChoiceReader(choice) for choice in choices]
+        self.failure: Failure | None = None
 
     async def whole(self) -> Json:
         """The unstreamed response."""
@@ -68,56 +62,58 @@ class GenerationStream:
     def trace(self, index: int) -> Trace:
         return self._readers[index].trace
 
-    def close(self, log_level: int) -> None:
-        """Cancel the requests that still run. The log gets counts and ids, never text."""
+    @property
+    def outcome(self) -> str:
+        unfinished = "error" if self.failure else "cancelled"
+        return ",".join(sorted({choice.finish or unfinished for choice in self._choices}))
+
+    def close(self) -> None:
+        """Cancel the requests that still run."""
         for stream in self._streams:
             stream.close()
-        if not log.isEnabledFor(log_level):
-            return
-        unfinished = "error" if self._failed else "cancelled"
-        endings = {choice.finish or unfinished for choice in self._choices}
-        usage = self.usage()
-        log.log(
-            log_level,
-            "%s finish=%s prompt_tokens=%d cached_tokens=%d completion_tokens=%d prefill=%s decode=%s ms=%.0f",
-            self._renderer.id,
-            ",".join(sorted(endings)),
-            usage.num_prompt_tokens,
-            usage.num_cached_tokens,
-            usage.num_output_tokens,
-            self.trace(0).prefill_worker,
-            self.trace(0).decode_worker,
-            1000 * (time.monotonic() - self._started_s),
-        )
 
     async def _read_all(self, consume: _Consumer) -> None:
+        generation = self._generation
+        repeats_prompt = generation.echo or generation.num_prompt_logprobs is not None
+        prompt = None
         try:
             async with asyncio.TaskGroup() as group:
-                for reader, stream in zip(self._readers, self._streams, strict=True):
-                    group.create_task(reader.read(stream, consume))
+                for index, (reader, stream) in enumerate(zip(self._readers, self._streams, strict=True)):
+                    is_first = index % generation.num_choices == 0
+                    if repeats_prompt and is_first:
+                        prompt = asyncio.get_running_loop().create_future()
+                    group.create_task(reader.read(stream, consume, prompt, is_first))
         except ExceptionGroup as errors:
-            self._failed = True
+            self.failure = next((reader.failure for reader in self._readers if reader.failure), Failure.INTERNAL)
             raise errors.exceptions[0] from None
 
 
 class _ChoiceReader:
     """Takes one request's updates to its choice, and the deltas on to a consumer."""
 
-    __slots__ = ("_choice", "_consume", "_owes_prompt", "trace")
+    __slots__ = ("_choice", "_consume", "failure", "trace")
 
     _consume: _Consumer  # from `read`
 
-    def __init__(self, choice: Choice, owes_prompt: bool) -> None:
+    def __init__(self, choice: Choice) -> None:
         self.trace = Trace()  # the latest that the updates have brought
+        self.failure: Failure | None = None
         self._choice = choice
-        self._owes_prompt = owes_prompt
 
-    async def read(self, stream: UpdateStream, consume: _Consumer) -> None:
+    async def read(
+        self, stream: UpdateStream, consume: _Consumer, prompt: asyncio.Future[Delta] | None, is_first: bool
+    ) -> None:
+        """`prompt` is what the response repeats of it, if anything. A prompt's first choice makes that for them all."""
         self._consume = consume
-        if self._owes_prompt:  # it goes out with the first token, which brings its logprobs
+        if prompt is not None:  # it goes out with the first token, which brings its logprobs
             first = await next_update(stream)
-            prompt = Delta() if first.error else await asyncio.to_thread(self._choice.prompt, first.prompt_logprobs)
-            consume(self._choice.index, join_deltas([prompt, self._delta_of(first)]))
+            if first.token_id is None:
+                raise self._error_of(first)
+            if is_first:
+                prompt.set_result(await asyncio.to_thread(self._choice.prompt, first.prompt_logprobs))
+            repeated = await asyncio.shield(prompt)
+            self._choice.begin_after(repeated)
+            consume(self._choice.index, join_deltas([repeated, self._delta_of(first)]))
         if not self._choice.finish:
             await stream.follow(self._take)
         stream.close()  # the cluster knows nothing of stop strings, and the other choices may go on for long
@@ -131,5 +127,9 @@ class _ChoiceReader:
         if update.trace is not None:
             self.trace = update.trace
         if update.token_id is None:
-            raise KvbatonError(update.error)
+            raise self._error_of(update)
         return self._choice.feed(update.token_id, update.logprobs, update.finish)
+
+    def _error_of(self, update: Update) -> KvbatonError:
+        self.failure = update.failure
+        return (RequestError if update.failure is Failure.RULES else KvbatonError)(update.error)

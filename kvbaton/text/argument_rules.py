@@ -9,7 +9,7 @@ from ..engine.errors import RequestError
 from .conversation import Tool
 from .literals import ANY_TEXT, is_plain, literal, without
 from .parameters import Schema, definitions
-from .schema import check_size, lenient_rule, strict_rule
+from .schema import checked, lenient_rule, strict_rule
 
 REMARKS = {"title", "description", "default", "examples", "$schema", "$comment"}
 OF_OBJECTS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
@@ -28,7 +28,7 @@ class ArgumentRules:
         self._prefix = prefix
         self._tool = tool
         self._added_ids = added_ids
-        check_size(self.parameters)
+        checked(self.parameters)
 
     def add(self, rule: str, is_terminal: bool = False) -> str:
         if len(self.by_name) >= _MAX_RULES:

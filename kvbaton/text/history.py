@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from ..engine.errors import RequestError
@@ -188,16 +189,12 @@ def _with_results(turns: Sequence[Turn]) -> list[tuple[Turn, list[Turn]]]:
 def _spell_out_tools(turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
     """Put tools, calls and results into plain turns, in Qwen's format, for a template that would drop them."""
     plain: list[Turn] = []
-    previous_role = None
-    for turn in turns:
-        if turn.role == "tool":
-            content = f"<tool_response>\n{turn.content}\n</tool_response>"
-            if previous_role == "tool":  # many templates insist that turns alternate
-                content = f"{plain.pop().content}\n{content}"
-            plain.append(Turn("user", content))
+    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+        if are_results:  # they make one turn, as many templates insist that turns alternate
+            results = (f"<tool_response>\n{turn.content}\n</tool_response>" for turn in run)
+            plain.append(Turn("user", "\n".join(results)))
         else:
-            plain.append(_spell_out_calls(turn, QWEN))
-        previous_role = turn.role
+            plain += (_spell_out_calls(turn, QWEN) for turn in run)
     if tools:
         instructions = _instructions(tools, _written([_EXAMPLE_CALL], QWEN))
         # The tools go into the first turn, whatever its role, as some templates refuse a system message.

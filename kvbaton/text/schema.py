@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
@@ -12,6 +14,9 @@ from ..engine.errors import RequestError
 # stack, which kills the process.
 MAX_SCHEMA_VALUES = 5000
 MAX_REFERRING_OBJECTS = 500
+MAX_STRING_CHARS = 16_384  # each token of a longer pattern or constant would hold up a whole step
+MAX_SCHEMA_CHARS = 1 << 20
+MAX_OPTIONAL_RUN = 490  # llguidance's parser has room for 2,000 ways on, and each optional property takes four
 
 # At most one space after a comma or a colon: given free whitespace, small models pad until they run out of tokens.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -22,17 +27,17 @@ _BOUNDS = frozenset(
     | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 )
 _DATA_KEYWORDS = frozenset({"const", "enum", "default", "examples"})  # what they hold is no schema
+_ANNOTATIONS = frozenset({"description", "title", "$comment", "default"})
 
 
 def strict_rule(schema: Mapping[str, Any]) -> str:
     """The whole schema. A keyword that llguidance cannot enforce makes the grammar invalid."""
-    check_size(schema)
-    return _rule(schema, lenient=False)
+    return _rule(checked(schema), lenient=False)
 
 
 def lenient_rule(schema: Mapping[str, Any]) -> str:
     """As much of a schema as llguidance can enforce."""
-    check_size(schema)
+    schema = checked(schema)
     if _compiles(schema):
         return _rule(schema, lenient=True)
     loosened = _without_failing_bounds(schema)
@@ -46,7 +51,12 @@ def _rule(schema: Mapping[str, Any], *, lenient: bool) -> str:
 
 
 def _compiles(schema: Mapping[str, Any]) -> bool:
-    grammar = LLMatcher.grammar_from_lark(f"start: {_rule(schema, lenient=True)}")
+    return _is_valid(_rule(schema, lenient=True))
+
+
+@lru_cache(maxsize=32)  # a job's items have the same tools
+def _is_valid(rule: str) -> bool:
+    grammar = LLMatcher.grammar_from_lark(f"start: {rule}")
     is_error, _ = LLMatcher.validate_grammar_with_warnings(grammar)
     return not is_error
 
@@ -67,32 +77,69 @@ def _without_failing_bounds(node: Any) -> Any:
     return kept
 
 
-def check_size(schema: Mapping[str, Any]) -> None:
-    size = _measure(schema)
+def checked(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The schema without its annotations, which bind nothing. Raises RequestError if the rest is past a limit."""
+    bare: dict[str, Any] = _without_annotations(dict(schema))
+    size = _measure(bare)
     if size.num_values > MAX_SCHEMA_VALUES or size.num_referring > MAX_REFERRING_OBJECTS:
         raise RequestError(
             f"the JSON schema is too large: it has {size.num_values} values (at most {MAX_SCHEMA_VALUES}), and "
             f"{size.num_referring} objects that hold or enclose a `$ref` (at most {MAX_REFERRING_OBJECTS})"
         )
+    _check_limit("characters in one `pattern`, `const` or other string", size.longest_string, MAX_STRING_CHARS)
+    _check_limit("characters in all its strings", size.num_chars, MAX_SCHEMA_CHARS)
+    _check_limit("optional properties in a row", size.longest_optional_run, MAX_OPTIONAL_RUN)
+    return bare
+
+
+def _check_limit(unit: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(f"the JSON schema has {size} {unit}, over the limit of {limit}")
+
+
+def _without_annotations(node: Any) -> Any:
+    """A property with an annotation's name has a schema for its value, and never a string."""
+    if isinstance(node, list):
+        return list(map(_without_annotations, node))
+    if not isinstance(node, dict):
+        return node
+    kept = ((key, value) for key, value in node.items() if not (key in _ANNOTATIONS and isinstance(value, str)))
+    return {key: value if key in _DATA_KEYWORDS else _without_annotations(value) for key, value in kept}
 
 
 class _SchemaSize(NamedTuple):
-    num_values: int  # an `enum` of strings is one
-    num_referring: int  # the objects that a chain of references could cross
+    num_values: int = 1  # an `enum` of strings is one
+    num_referring: int = 0  # the objects that a chain of references could cross
+    num_chars: int = 0
+    longest_string: int = 0
+    longest_optional_run: int = 0
 
 
 def _measure(node: Any, key: str | None = None) -> _SchemaSize:
     if isinstance(node, dict):
         children = [_measure(child, name) for name, child in node.items()]
-    elif isinstance(node, list) and not _is_enum_of_strings(key, node):
-        children = [_measure(child) for child in node]
+        own = _of_strings(list(node))._replace(longest_optional_run=_longest_optional_run(node))
+        if "$ref" in node or any(child.num_referring for child in children):
+            own = own._replace(num_referring=1)
+    elif not isinstance(node, list):
+        return _of_strings([node] if isinstance(node, str) else [])
+    elif key == "enum" and all(isinstance(item, str) for item in node):
+        return _of_strings(node)
     else:
-        return _SchemaSize(1, 0)
-    num_referring = sum(child.num_referring for child in children)
-    if isinstance(node, dict) and (num_referring > 0 or "$ref" in node):
-        num_referring += 1
-    return _SchemaSize(1 + sum(child.num_values for child in children), num_referring)
+        children = list(map(_measure, node))
+        own = _SchemaSize()
+    values, referring, chars, strings, runs = zip(own, *children, strict=True)
+    return _SchemaSize(sum(values), sum(referring), sum(chars), max(strings), max(runs))
 
 
-def _is_enum_of_strings(key: str | None, items: list[Any]) -> bool:
-    return key == "enum" and all(isinstance(item, str) for item in items)
+def _of_strings(strings: list[str]) -> _SchemaSize:
+    return _SchemaSize(num_chars=sum(map(len, strings)), longest_string=max(map(len, strings), default=0))
+
+
+def _longest_optional_run(schema: dict[str, Any]) -> int:
+    properties, required = schema.get("properties"), schema.get("required")
+    if not isinstance(properties, dict):
+        return 0
+    required_names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
+    runs = groupby(properties, required_names.__contains__)
+    return max((len(list(names)) for is_required, names in runs if not is_required), default=0)

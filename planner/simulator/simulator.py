@@ -133,9 +133,10 @@ class _Simulation:
                 arrival, sent_ms, state = self._open.pop(request_id)
                 self._finish(arrival, sent_ms, state.tokens[len(state.request.prompt) :], update.error)
                 self._clock.after(0.0, self._send_requests)
-        for notes in (router.notes, router.balancer.notes):
-            while notes:
-                self._notes.append((self._clock.now_ms / 1000, notes.pop(0)))
+        for note in (*(event.message for event in router.events), *router.balancer.notes):
+            self._notes.append((self._clock.now_ms / 1000, note))
+        router.events.clear()
+        router.balancer.notes.clear()
 
     # The users.
 

@@ -1,11 +1,13 @@
 """The real routes and a real router's status, with workers that exist only as their `Hello`."""
 
 import logging
+import time
 
 import pytest
 
 from kvbaton.cluster.head.logs import LineHandler
 from kvbaton.cluster.messages import Hello, WorkerStats
+from kvbaton.cluster.router.events import EventLog
 from kvbaton.cluster.router.latencies import Latencies
 from kvbaton.cluster.router.load import RoleLoad
 from kvbaton.cluster.router.router import Router
@@ -29,7 +31,7 @@ class WatchedService(ScriptedService):
             endpoint = Endpoint(f"pool-{worker_id}", "node", None, b"", ("127.0.0.1", 1))
             info = RunnerInfo(backend, b"", num_blocks=1000, block_size=16, max_batch=8, chunk_tokens=64)
             router.join(Hello(worker_id, 100 + worker_id, endpoint, info, b"", StepCost(1, 1, 1, 1, 1), []))
-        self.router = router
+        self.router, self.events, self.stage = router, EventLog(), "started"
 
     def pretend_traffic(self):
         tiers = {Tier.DISK: TierStats(num_held=40, num_saved=50, num_loaded=9, num_missed=1)}
@@ -42,7 +44,9 @@ class WatchedService(ScriptedService):
             self._latencies.gap.observe(elapsed_ms, 0)
 
     async def status(self):
-        return describe(self.router, self._latencies, 0)
+        while self.router.events:
+            self.events.add(self.router.events.pop(0), time.time())
+        return describe(self.router, self._latencies, self.events, self.stage, 0) | {"refused": {"invalid": 2}}
 
     async def latencies(self):
         return self._latencies.histograms()

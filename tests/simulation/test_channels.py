@@ -52,7 +52,7 @@ def test_workers_on_gpus_connect_as_they_join_and_so_does_a_replacement(openings
 def test_a_pair_that_fails_to_connect_says_so_and_tries_again_only_for_a_handoff(openings):
     world = World(connect_ms=CONNECT_MS, loss_rate=1.0)
     world.run_for(10_000)
-    assert list(openings) == [((0, 1), 0)] and "a transfer failed" in world.router.notes[0]
+    assert list(openings) == [((0, 1), 0)] and "a transfer failed" in world.router.events[0].message
     world.loss_rate = 0
     hand_off(world, 1)
     assert world.router.totals.blocks_moved == 11 and price(world) < 2

@@ -1,12 +1,13 @@
 """Random clusters, traffic and faults. `World` checks every token, block and ending along the way."""
 
 import pytest
+from msgspec.structs import replace
 
 from kvbaton.cluster.router.attempts import Attempts
 from kvbaton.cluster.worker import worker
 from kvbaton.cluster.worker.turns import Turns
 from kvbaton.engine.kv import window
-from kvbaton.engine.kv.keys import KeyChain
+from kvbaton.engine.kv.keys import KeyChain, KeyChains
 from kvbaton.engine.scheduling import block_manager
 from kvbaton.engine.scheduling.block_manager import BlockManager
 from kvbaton.engine.scheduling.sequence import Sequence
@@ -131,7 +132,8 @@ def test_a_snapshot_that_is_copied_twice_is_caught(monkeypatch):
 
 
 def test_keys_that_leave_out_the_adapter_are_caught(monkeypatch):
-    monkeypatch.setattr(worker, "key_chain", lambda root, request, size, _: KeyChain(root, request.cache_salt, size))
+    of = KeyChains.of
+    monkeypatch.setattr(KeyChains, "of", lambda self, request: of(self, replace(request, adapter=None)))
     seeds = range(FIRST_SEED_WITH_ADAPTERS, FIRST_SEED_WITH_ADAPTERS + 50)
     assert any("wrong tokens" in failure_of(seed) for seed in seeds)
 

@@ -43,6 +43,10 @@ class Renderer(Protocol):
         """What the log and the `X-Request-Id` header call the response: its id, or the start of that."""
 
     @property
+    def response_id(self) -> str:
+        """The id in the body."""
+
+    @property
     def streamed(self) -> bool:
         """Whether the body asked for events. A job takes the whole response regardless."""
 
@@ -91,6 +95,7 @@ def trace_json(trace: Trace) -> Json:
     """The `kvbaton` object of a response, which is the same in every dialect."""
     fields = asdict(trace)
     del fields["cached_tokens"]  # it is in the usage
+    del fields["replays"], fields["spans"]  # for these, there is `GET /requests/{id}`
     if not trace.pipeline_workers:
         del fields["pipeline_workers"]
     return fields

@@ -27,7 +27,7 @@ _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thinking b
 class MessagesRenderer(PartsRenderer):
     def __init__(self, body: MessagesBody, model: str) -> None:
         super().__init__()
-        self.id = f"msg_{secrets.token_hex(12)}"
+        self.id = self.response_id = f"msg_{secrets.token_hex(12)}"
         self.streamed = body.stream
         self._max_tokens = body.max_tokens
         self._envelope: Json = {"id": self.id, "type": "message", "role": "assistant", "model": model}

@@ -34,7 +34,7 @@ class OpenAiRenderer(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, body: Body, model: str, vocabulary: Vocabulary) -> None:
-        response_id = f"{self.id_prefix}-{body.request_id or secrets.token_hex(12)}"
+        self.response_id = response_id = f"{self.id_prefix}-{body.request_id or secrets.token_hex(12)}"
         self.id = quote(response_id, safe=_SAFE_IN_ID)  # a user's text must stay one word, in a header and in the log
         self.streamed = body.stream
         self.vocabulary = vocabulary

@@ -45,12 +45,13 @@ class ResponsesRenderer(PartsRenderer):
     def __init__(self, body: ResponsesBody, model: str, preprocessor: Preprocessor) -> None:
         super().__init__()
         self.id = f"resp_{secrets.token_hex(12)}"
+        self.response_id = new_response_id(self.id)
         self.streamed = body.stream
         self.finished: Json = {}  # the whole response, once it has been rendered either way
         self._reasoning_end_id = preprocessor.reasoning_end_id
         self._sequence_numbers = itertools.count()
         self._envelope: Json = {
-            "id": new_response_id(self.id),
+            "id": self.response_id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,

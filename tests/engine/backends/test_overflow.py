@@ -1,6 +1,7 @@
 """Blocks in an overflow give the bits that they would in the pool."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ def test_every_family_from_disk(saved, path, family):
 def test_a_disk_that_cannot_be_read_fails_the_step(saved, path):
     runner, table = with_overflow(load(saved("llama"), path), "disk", 1, 20)
     logits(runner, TOKENS[:40], table)
-    with open(os.devnull, "rb") as empty:
+    with Path(os.devnull).open("rb") as empty:
         os.dup2(empty.fileno(), runner.overflow.file.fileno())
     with pytest.raises(RuntimeError, match=r"kv\.disk_path cannot be read: Input/output error"):
         logits(runner, TOKENS[:41], table, start=40)
