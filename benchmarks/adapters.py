@@ -9,7 +9,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
 from statistics import median
@@ -35,8 +35,8 @@ class DealingTarget(Target):
 
     names: Iterator[str] = field(kw_only=True)
 
-    def _http_request(self, prompt: list[int], num_output_tokens: int) -> bytes:
-        return Target._http_request(replace(self, model=next(self.names)), prompt, num_output_tokens)
+    def _http_request(self, fields: dict[str, object]) -> bytes:
+        return Target._http_request(self, fields | {"model": next(self.names)})
 
 
 def write_adapter(folder: Path, table: TensorTable, rank: int, seed: int) -> Path:

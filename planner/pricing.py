@@ -14,7 +14,7 @@ from ..engine.errors import ConfigError, RequestError, StartError
 from ..engine.kv.keys import num_blocks_for
 from ..engine.model.spec import ModelSpec
 from .simulator.machine import Machine
-from .simulator.tuning import Trial, TrialResult, check_lengths
+from .simulator.tuning import Trial, TrialResult, check_lengths, no_limit
 from .sizing.gpus import Gpu, estimate
 from .sizing.models import layout_of
 from .workloads.workload import Workload
@@ -133,6 +133,8 @@ def verdict(results: Sequence[PricedResult]) -> str:
     pooled = next((each for each in results if not each.plan.is_uniform), None)
     if not results[0].result.goodput:
         return "No plan keeps the limits."
+    if not results[0].result.found_limit:
+        return no_limit(results[0].result)
     if pooled is None:
         return "One kind of worker is best for both roles, or the budget buys no two."
     if not uniform.result.goodput:

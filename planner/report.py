@@ -35,9 +35,10 @@ def rate(requests_per_s: float | None) -> str:
 
 def table(runs: "Sequence[Summary]") -> str:
     """A row for each run of `kvbaton bench`."""
-    rows = [["req/s", "good", "failed", *_SPEED_HEADINGS, "tokens/s each p50/10/1"]]
+    rows = [["req/s", "good", "failed", *_SPEED_HEADINGS, "tokens/s each p50/10/1", "over ttft", "over gap"]]
     for run in runs:
-        rows.append([*load_cells(run), *_speed_cells(run), _percentiles(run.request_tokens_per_s)])
+        over_limits = [str(run.over_ttft_limit), str(run.over_gap_limit)]
+        rows.append([*load_cells(run), *_speed_cells(run), _percentiles(run.request_tokens_per_s), *over_limits])
     return align(rows)
 
 
@@ -50,9 +51,11 @@ def ranking(results: "Sequence[TrialResult]", chosen: "TrialResult") -> str:
     """A row for each setting that `kvbaton tune` tried, with a star on the chosen one."""
     rows = [["", "workers", "ratio", "chunk", "block", "goodput req/s", "per worker", *_SPEED_HEADINGS]]
     for result in results:
-        star = "*" if result is chosen and result.goodput else ""
+        star = "*" if result is chosen and result.is_usable else ""
         setting = [str(result.workers), result.ratio, str(result.chunk_tokens), str(result.block_size)]
         goodputs = [rate(result.goodput), rate(result.goodput / result.workers)]
+        if not result.found_limit:
+            goodputs = ["no limit found", "-"]
         rows.append([star, *setting, *goodputs, *_speed_cells(result.run)])
     return align(rows)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..engine.errors import RequestError
 from ..textfile import decode
-from .options import Commands, add_url, positive, say
+from .options import Commands, add_url, count, positive, say
 
 if TYPE_CHECKING:  # the planner loads numpy and pydantic, which the other commands should not wait for
     from ..engine.config import Slo
@@ -18,15 +18,18 @@ if TYPE_CHECKING:  # the planner loads numpy and pydantic, which the other comma
 
 _FORMAT_VERSION = 1
 _AUTO = "auto"
+_DEFAULT_MAX_TOKENS = 256
 _OWN_RATE = [None]  # one run, with the workload's own arrival times
 
 
 def add_commands(commands: Commands) -> None:
-    parser = commands.add_parser("bench", help="measure any OpenAI-compatible server under a workload or a trace")
+    parser = commands.add_parser("bench", help="measure any OpenAI-compatible server under a workload")
     add = parser.add_argument
-    add_workload(parser, default_requests="the workload's own number")
+    add_workload(parser, files="a trace or of prompts", default_requests="the workload's own number")
     add_url(parser, "the server")
     add("--model", help="default: the first that the server lists")
+    add("--chat", action="store_true", help="send each prompt as a user's message, to /v1/chat/completions")
+    add("--max-tokens", type=count, help=f"for a file's prompts that give none (default: {_DEFAULT_MAX_TOKENS})")
     add(
         "--rate",
         type=rates,
@@ -40,10 +43,10 @@ def add_commands(commands: Commands) -> None:
     parser.set_defaults(run=_run)
 
 
-def add_workload(parser: argparse.ArgumentParser, default_requests: str) -> None:
-    """Add the arguments that `open_workload` takes. `default_requests` is for the help text."""
+def add_workload(parser: argparse.ArgumentParser, files: str, default_requests: str) -> None:
+    """Add the arguments that `open_workload` takes. The strings are for the help text."""
     add = parser.add_argument
-    add("workload", help="solo, batch, prefix, long, mixed, token counts as IN:OUT, or a Mooncake or Azure trace file")
+    add("workload", help=f"solo, batch, prefix, long, mixed, token counts as IN:OUT, or the file of {files}")
     add("--requests", type=int, help=f"how many in each run (default: {default_requests})")
     add("--scale", type=positive, default=1.0, help="multiply the lengths of prompts and answers by this")
 
@@ -52,24 +55,42 @@ def rates(text: str) -> list[float] | str:
     return _AUTO if text == _AUTO else [positive(part) for part in text.split(",")]
 
 
-def open_workload(name: str, count: int | None, scale: float) -> "Workload":
-    """The synthetic workload of that name, or else the trace in that file."""
-    from ..planner.workloads.traces import read_trace
+def open_workload(name: str, num_requests: int | None, scale: float, max_tokens: int | None = None) -> "Workload":
+    """The synthetic workload of that name, or else the trace or the prompts in that file."""
     from ..planner.workloads.workload import SYNTHETIC, synthetic
 
-    if count is not None and count < 1:
+    if num_requests is not None and num_requests < 1:
         raise RequestError("--requests should be at least 1")
     try:
-        workload = synthetic(name, count)
-        if workload is None:
-            with Path(name).open("rb") as file:
-                workload = read_trace(decode(file).read()).first(count)
+        workload = synthetic(name, num_requests) or _read_file(name, max_tokens).first(num_requests)
     except OSError as error:
         known = ", ".join(SYNTHETIC)
         raise RequestError(f"{name!r} is none of {known} or IN:OUT, nor a trace file ({error.strerror})") from None
     except RequestError as error:
         raise RequestError(f"{name}: {error}") from None
+    if workload.is_real:
+        if scale != 1:
+            raise RequestError(f"{name} has real prompts, which --scale cannot change")
+        return workload
+    if max_tokens is not None:
+        raise RequestError(f"{name} gives the length of each answer: --max-tokens is for a file of prompts")
     return workload.scaled(scale)
+
+
+def _read_file(name: str, max_tokens: int | None) -> "Workload":
+    from ..planner.workloads.traces import is_trace, read_trace
+    from .prompt_file import is_prompt_file, read_prompts
+
+    with Path(name).open("rb") as file:
+        text = decode(file).read()
+    if is_trace(text):
+        return read_trace(text)
+    if is_prompt_file(name, text):
+        return read_prompts(name, text, max_tokens or _DEFAULT_MAX_TOKENS)
+    raise RequestError(
+        "a trace is Mooncake's JSONL, or CSV with columns TIMESTAMP, ContextTokens, GeneratedTokens. "
+        "Prompts are a job's JSONL, with no title, or a .txt file with one on each line"
+    )
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -78,13 +99,14 @@ def _run(options: argparse.Namespace) -> int:
     from ..planner.bench.load import Target
     from ..planner.bench.timings import search, summarize
 
-    workload = open_workload(options.workload, options.requests, options.scale)
+    workload = open_workload(options.workload, options.requests, options.scale, options.max_tokens)
     if options.rate != _OWN_RATE and len(workload.arrivals) < 2:
         raise RequestError("a rate needs at least 2 requests")
     if options.plot:
         plots.check_plot(options.plot)
     slo = Slo(ttft_ms=options.ttft_ms, gap_ms=options.gap_ms)
-    target = Target.find(options.url, os.environ.get("KVBATON_API_KEY", ""), options.model)
+    key = os.environ.get("KVBATON_API_KEY", "")
+    target = Target.find(options.url, key, options.model, options.chat, for_real_prompts=workload.is_real)
     notes = workload.notes + target.notes
     for note in notes:
         say(note)
@@ -96,7 +118,7 @@ def _run(options: argparse.Namespace) -> int:
         say(f"sending {len(paced.arrivals)} requests{pace}")
         run = summarize(paced, target.run(paced), slo)
         runs.append(run)
-        for line in (f"{run.good_share:.0%} good", *run.notes):
+        for line in (f"{run.good_share:.0%} good", *_broken_limits(run, slo), *run.notes):
             say(f"  {line}")
         return run
 
@@ -111,6 +133,14 @@ def _run(options: argparse.Namespace) -> int:
             _show(options, target.model, slo, notes, runs)
     nothing_succeeded = all(run.failed == run.requests for run in runs)
     return 1 if nothing_succeeded else 0
+
+
+def _broken_limits(run: "Summary", slo: "Slo") -> list[str]:
+    counts = {
+        f"had their first token after more than {slo.ttft_ms:g} ms (--ttft-ms)": run.over_ttft_limit,
+        f"had a gap of more than {slo.gap_ms:g} ms (--gap-ms)": run.over_gap_limit,
+    }
+    return [f"{num_requests} {what}" for what, num_requests in counts.items() if num_requests]
 
 
 def _show(options: argparse.Namespace, model: str, slo: "Slo", notes: tuple[str, ...], runs: "list[Summary]") -> None:

@@ -33,7 +33,9 @@ def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("tune", help="simulate a workload on many settings, and write the best one's YAML")
     add = parser.add_argument
     add("config", type=Path, help="the YAML file to start from")
-    add_workload(parser, default_requests="enough for a steady state, if that is quick")
+    add_workload(
+        parser, files="a Mooncake or Azure trace", default_requests="enough for a steady state, if that is quick"
+    )
     add("--ttft-ms", type=positive, help="the limit on the first token (default: the config's)")
     add("--gap-ms", type=positive, help="the limit on every later gap (default: the config's)")
     add("--rate", type=positive, help="the requests/s to be served: prefer the fewest workers that reach it")
@@ -94,7 +96,7 @@ def _run(options: argparse.Namespace) -> int:
         workload = open_workload(options.workload, num_requests, options.scale)
     tuning.check_lengths(config, machine_for(largest), workload)
 
-    say(f"simulating {len(workload.arrivals):,} requests at several rates for each setting")
+    say(f"simulating {len(workload.arrivals):,} requests or more at several rates for each setting")
 
     def try_configs(configs: "list[Config]") -> "list[TrialResult]":
         return _try_all([tuning.Trial(each, machine_for(each), workload) for each in configs])
@@ -114,17 +116,17 @@ def _run(options: argparse.Namespace) -> int:
             "estimated": bool(options.gpu),
             "step_costs": {each: machine_for(_with_workers(config, each)).cost._asdict() for each in worker_counts},
             "notes": notes,
-            "best": _as_json(best) if best.goodput else None,
+            "best": _as_json(best) if best.is_usable else None,
             "results": [_as_json(result) for result in results],
         }
         print(json.dumps(document, indent=2))
     else:
         print(report.ranking(results, best), report.bars(tuning.curves(results)), "\n".join(notes), sep="\n\n")
-    if best.goodput:
+    if best.is_usable:
         _write_config(best, output, config_path, cost_source)
     if options.plot:
         plots.plot_ratios(tuning.curves(results), f"Step costs {cost_source}", options.plot)
-    return 0 if best.goodput else 1
+    return 0 if best.is_usable else 1
 
 
 def _run_priced(options: argparse.Namespace, config: "Config", workload: "Workload", output: Path) -> int:
@@ -144,7 +146,7 @@ def _run_priced(options: argparse.Namespace, config: "Config", workload: "Worklo
         num_requests = tuning.num_requests_for(typical.config, typical.machine, workload)
         workload = open_workload(options.workload, num_requests, options.scale)
 
-    say(f"simulating {len(workload.arrivals):,} requests at several rates for each plan")
+    say(f"simulating {len(workload.arrivals):,} requests or more at several rates for each plan")
     results = pricing.search(config, kinds, budget, workload, _try_all)
     best = results[0]
     cost_source = "estimated from data sheets, not measured"
@@ -155,7 +157,7 @@ def _run_priced(options: argparse.Namespace, config: "Config", workload: "Worklo
         print(json.dumps({"version": _FORMAT_VERSION, **setting, "notes": notes, "plans": plans}, indent=2))
     else:
         print(report.priced_ranking(results), "\n".join(notes), sep="\n\n")
-    if not best.result.goodput:
+    if not best.result.is_usable:
         return 1
     cards = " and ".join(dict.fromkeys(kind.gpu.name for kind in (best.plan.prefill, best.plan.decode)))
     _write_config(best.result, output, options.config.expanduser(), f"of {cards} {cost_source}")
@@ -197,6 +199,8 @@ def _check(options: argparse.Namespace, config: "Config", workload: "Workload", 
     """Refuse now the mistakes that would otherwise show only after minutes."""
     from ..planner.plots import check_plot
 
+    if workload.is_real:
+        raise RequestError(f"{options.workload} has prompts, and a simulation needs lengths: give a trace or IN:OUT")
     if len(workload.arrivals) < 2:
         raise RequestError("a rate needs at least 2 requests")
     if options.prices:
@@ -270,7 +274,7 @@ def _try_all(trials: "list[Trial]") -> "list[TrialResult]":
     num_processes = min(len(trials), os.cpu_count() or 1, _MAX_PROCESSES)
     ignore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)  # this process takes it, and ends the pool
     with multiprocessing.get_context("spawn").Pool(num_processes, ignore_ctrl_c) as pool:
-        return list(tqdm(pool.imap(evaluate, trials), total=len(trials), unit="setting"))
+        return list(tqdm(pool.imap(evaluate, trials), desc="simulating", total=len(trials), unit="setting"))
 
 
 def _as_json(result: "TrialResult") -> dict[str, object]:
@@ -280,6 +284,7 @@ def _as_json(result: "TrialResult") -> dict[str, object]:
         "chunk_tokens": result.chunk_tokens,
         "block_size": result.block_size,
         "goodput": float(f"{result.goodput:.4g}"),
+        "found_limit": result.found_limit,
         "run": asdict(result.run),
     }
 

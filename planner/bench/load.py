@@ -35,31 +35,44 @@ class Target:
     url: httpx.URL  # of its completions
     key: str
     model: str
+    chat: bool = False  # every prompt is sent as a user's message
     takes_ids: bool = True
     takes_ignore_eos: bool = True
+    takes_cache_salt: bool = True
 
     @classmethod
-    def find(cls, url: str, key: str = "", model: str | None = None) -> Self:
+    def find(
+        cls, url: str, key: str = "", model: str | None = None, chat: bool = False, for_real_prompts: bool = False
+    ) -> Self:
         """Find the most exact form of request that the server takes, which also warms it up."""
         base_url = _base_url(url)
         key = key.strip()
         if not key.isprintable():
             raise RequestError("the API key has a line break or another control character in it")
-        exact = cls(base_url.join("completions"), key, model or _first_model(base_url, key))
-        with_words = replace(exact, takes_ids=False)
-        without_ignore_eos = replace(with_words, takes_ignore_eos=False)
-        for target in (exact, with_words, without_ignore_eos):
-            [timing] = target.run(Workload((Arrival(at_s=0, num_prompt_tokens=16, num_output_tokens=4),)))
+        exact = cls(base_url.join("completions"), key, model or _first_model(base_url, key), chat)
+        if for_real_prompts:
+            probe = Arrival(0, 0, 0, body={"prompt": "Hello", "max_tokens": 4})
+            forms = [exact, replace(exact, takes_cache_salt=False)]
+        else:
+            probe = Arrival(at_s=0, num_prompt_tokens=16, num_output_tokens=4)
+            with_words = replace(exact, takes_ids=False)
+            forms = [exact, with_words, replace(with_words, takes_ignore_eos=False)]
+        for target in forms:
+            [timing] = target.run(Workload((probe,)))
             if timing.error is None:
                 return target
-        raise UnavailableError(f"{exact.url} failed a first small request: {timing.error}")
+        raise UnavailableError(f"{exact._url_for(chat)} failed a first small request: {timing.error}")
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return () if self.takes_ids else ("the server refused token ids, so prompts are words, one for each token",)
+        if not self.takes_cache_salt:
+            return ("the server refused `cache_salt`, so a run may find the prompts of an earlier one in its cache",)
+        if self.takes_ids or self.chat:
+            return ()
+        return ("the server refused token ids, so prompts are words, one for each token",)
 
     def run(self, workload: Workload) -> list[RequestTiming]:
-        """One timing for each arrival. Each run has new prompts."""
+        """One timing for each arrival. No run shares a prefix with another."""
         return uvloop.run(self._run(workload, seed=secrets.randbits(64)))
 
     async def _run(self, workload: Workload, seed: int) -> list[RequestTiming]:
@@ -69,7 +82,7 @@ class Target:
         workload.prompt(0, seed)  # the first call loads numpy's generator, which would make its request late
         origin_s = time.perf_counter()
         for index, arrival in enumerate(workload.arrivals):
-            request = self._http_request(workload.prompt(index, seed), arrival.num_output_tokens)
+            request = self._http_request(self._fields(workload, index, seed))
             await asyncio.sleep(max(0, origin_s + arrival.at_s - time.perf_counter()))
             await slots.acquire()
             task = asyncio.create_task(self._send(request, tls, origin_s))
@@ -99,20 +112,30 @@ class Target:
             error=stream.ended.result(),
         )
 
-    def _http_request(self, prompt: list[int], num_output_tokens: int) -> bytes:
-        fields = {
-            "model": self.model,
-            "prompt": prompt if self.takes_ids else _as_words(prompt),
-            "max_tokens": num_output_tokens,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        if self.takes_ignore_eos:
-            fields["ignore_eos"] = True
+    def _fields(self, workload: Workload, index: int, seed: int) -> dict[str, Any]:
+        arrival = workload.arrivals[index]
+        fields: dict[str, Any] = {"model": self.model, "temperature": 0}
+        if arrival.body is not None:
+            fields |= arrival.body
+            if self.takes_cache_salt:
+                fields["cache_salt"] = f"{seed}{fields.get('cache_salt', '')}"
+        else:
+            prompt = workload.prompt(index, seed)
+            fields["prompt"] = prompt if self.takes_ids and not self.chat else _as_words(prompt)
+            fields["max_tokens"] = arrival.num_output_tokens
+            if self.takes_ignore_eos:
+                fields["ignore_eos"] = True
+        if self.chat and "prompt" in fields:
+            fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+        return fields | {"stream": True, "stream_options": {"include_usage": True}}
+
+    def _url_for(self, is_chat: bool) -> httpx.URL:
+        return self.url.join("chat/completions") if is_chat else self.url
+
+    def _http_request(self, fields: dict[str, Any]) -> bytes:
         body = msgspec.json.encode(fields)
         head = [
-            f"POST {self.url.raw_path.decode()} HTTP/1.1",
+            f"POST {self._url_for('messages' in fields).raw_path.decode()} HTTP/1.1",
             f"Host: {self.url.netloc.decode()}",
             "Content-Type: application/json",
             f"Content-Length: {len(body)}",
@@ -125,6 +148,12 @@ class Target:
 
 class _Choice(msgspec.Struct):
     finish_reason: str | None = None
+    delta: dict[str, Any] | None = None
+
+    @property
+    def has_token(self) -> bool:
+        """A chat's stream may begin with a chunk that only names the role, and end with one that only says why."""
+        return self.delta is None or any(value for name, value in self.delta.items() if name != "role")
 
 
 class _Usage(msgspec.Struct):
@@ -185,10 +214,15 @@ class _Stream(asyncio.Protocol):
             if chunk.error:
                 self.fail(f"the stream failed: {chunk.error}")
             if chunk.choices and not self._has_finish_reason:
-                self.token_times_s.append(time.perf_counter())
-                self._has_finish_reason = bool(chunk.choices[0].finish_reason)
+                self._note(chunk.choices[0])
             if chunk.usage:
                 self.num_tokens = chunk.usage.completion_tokens
+
+    def _note(self, choice: _Choice) -> None:
+        self._has_finish_reason = bool(choice.finish_reason)
+        is_empty_answer = self._has_finish_reason and not self.token_times_s
+        if choice.has_token or is_empty_answer:
+            self.token_times_s.append(time.perf_counter())
 
     def on_message_complete(self) -> None:
         status = self._parser.get_status_code()  # 0 if the server sent none

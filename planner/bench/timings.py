@@ -35,8 +35,12 @@ class RequestTiming:
     def gaps_ms(self) -> Sequence[float]:
         return self.waits_ms[1:]
 
+    @property
+    def longest_gap_ms(self) -> float:
+        return max(self.gaps_ms, default=0)
+
     def meets(self, slo: Slo) -> bool:
-        return not self.error and self.ttft_ms <= slo.ttft_ms and max(self.gaps_ms, default=0) <= slo.gap_ms
+        return not self.error and self.ttft_ms <= slo.ttft_ms and self.longest_gap_ms <= slo.gap_ms
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Summary:
     gap_ms: Percentiles
     request_tokens_per_s: Percentiles  # each request's output over its whole time; the low end is the bad one
     notes: list[str]
+    over_ttft_limit: int = 0  # requests that finished. One may be over both
+    over_gap_limit: int = 0
 
 
 def summarize(workload: Workload, timings: Sequence[RequestTiming], slo: Slo) -> Summary:
@@ -61,6 +67,8 @@ def summarize(workload: Workload, timings: Sequence[RequestTiming], slo: Slo) ->
     good = [timing for timing in timings if timing.meets(slo)]
     seconds = max(timing.ended_s for timing in timings)
     speeds = [timing.num_tokens / (timing.ended_s - timing.sent_s) for timing in succeeded]
+    over_ttft_limit = sum(timing.ttft_ms > slo.ttft_ms for timing in succeeded)
+    over_gap_limit = sum(timing.longest_gap_ms > slo.gap_ms for timing in succeeded)
     return Summary(
         rate=float(f"{workload.rate:.6g}") if workload.rate is not None else None,
         requests=len(timings),
@@ -72,6 +80,8 @@ def summarize(workload: Workload, timings: Sequence[RequestTiming], slo: Slo) ->
         gap_ms=_percentiles([gap_ms for timing in succeeded for gap_ms in timing.gaps_ms], 50, 90, 99),
         request_tokens_per_s=_percentiles(speeds, 50, 10, 1),
         notes=_failures(timings) + _caveats(workload, timings, slo),
+        over_ttft_limit=over_ttft_limit,
+        over_gap_limit=over_gap_limit,
     )
 
 

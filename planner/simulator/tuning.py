@@ -4,6 +4,7 @@ Every worker count is tried with its ratios, then colocated and the best split w
 best of all with other block sizes.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import mean
@@ -19,6 +20,8 @@ NOISE = 0.05  # a smaller difference in goodput says more about the sample than 
 _MAX_SPLITS = 7
 _TYPICAL_BATCH = 32  # the rows that share one reading of the weights, in a first estimate
 _RUN_TTFT_LIMITS = 40  # how many first-token limits a run should last, for a slowly growing queue to show
+_LENGTHENED_TTFT_LIMITS = 5  # a run that would last fewer is lengthened by repeating its workload
+_MIN_TTFT_LIMITS = 1  # in a run of fewer, a queue could take in every request
 _MIN_REQUESTS = 200
 _MAX_SIMULATION_WORK = 600_000  # see `_simulation_work`; this much takes a few seconds
 
@@ -40,6 +43,11 @@ class TrialResult:
     block_size: int
     goodput: float  # in requests a second; 0 if no rate tried was good
     run: Summary  # at the highest good rate, or else at the lowest
+    found_limit: bool = True  # if not, `goodput` is only the highest rate that was tried in too short a run
+
+    @property
+    def is_usable(self) -> bool:
+        return self.goodput > 0 and self.found_limit
 
     @property
     def workers(self) -> int:
@@ -114,7 +122,7 @@ def evaluate(trial: Trial) -> TrialResult:
     config, machine = trial.config, trial.machine
 
     def measure(rate: float) -> Summary:
-        paced = trial.workload.at_rate(rate)
+        paced = _lengthened(trial.workload, rate, config.slo.ttft_ms)
         run = simulate(config, machine, paced, prefill_machine=trial.prefill_machine)
         return summarize(paced, run.timings, config.slo)
 
@@ -127,7 +135,18 @@ def evaluate(trial: Trial) -> TrialResult:
         # Interpolate to where, between the two rates, the good share falls to the mark.
         fall = run.good_share - runs_by_rate[bounds.below].good_share
         rate += (bounds.below - rate) * (run.good_share - GOOD_SHARE) / fall
-    return TrialResult(config, machine.info.chunk_tokens, machine.info.block_size, rate, run)
+    is_long_enough = run.requests >= rate * _MIN_TTFT_LIMITS * config.slo.ttft_ms / 1000
+    found_limit = bounds.below is not None and is_long_enough
+    return TrialResult(config, machine.info.chunk_tokens, machine.info.block_size, rate, run, found_limit)
+
+
+def _lengthened(workload: Workload, rate: float, ttft_ms: float) -> Workload:
+    """The workload at this rate, repeated until a queue that grows would show, if that can be afforded."""
+    num_wanted = math.ceil(rate * _LENGTHENED_TTFT_LIMITS * ttft_ms / 1000 / len(workload.arrivals))
+    num_affordable = int(_MAX_SIMULATION_WORK / sum(map(_simulation_work, workload.arrivals)))
+    times = min(num_wanted, num_affordable)
+    paced = workload.at_rate(rate)
+    return paced.repeated(times).at_rate(rate) if times > 1 else paced
 
 
 def ranked(results: Iterable[TrialResult], needed_rate: float | None) -> list[TrialResult]:
@@ -195,6 +214,8 @@ def verdict(best: TrialResult, results: Sequence[TrialResult], needed_rate: floa
     if not best.goodput:
         at_lowest_rate = f"at {run.rate:.3g} requests/s, only {run.good_share:.0%} of requests are good"
         return [f"No setting keeps the limits: {at_lowest_rate}."]
+    if not best.found_limit:
+        return [no_limit(best)]
     workers = "1 worker" if best.workers == 1 else f"{best.workers} workers"
     lines = [
         f"Best: {workers}, {best.ratio}, {best.goodput:.3g} requests/s.",
@@ -210,6 +231,13 @@ def verdict(best: TrialResult, results: Sequence[TrialResult], needed_rate: floa
             f"the goodput some {overestimate:.0%} too high: more --requests would show."
         )
     return lines + [note for note in run.notes if "failed" in note]
+
+
+def no_limit(result: TrialResult) -> str:
+    return (
+        f"No limit was found, so no setting is written: {result.run.requests:,} requests are too few for a queue to "
+        "break the first-token limit. Give more --requests, or a lower --ttft-ms."
+    )
 
 
 def _split_or_not(curve: list[TrialResult]) -> str:

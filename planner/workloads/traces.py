@@ -40,6 +40,11 @@ class _AzureRow(NamedTuple):
     output_tokens: Cell
 
 
+def is_trace(text: str) -> bool:
+    """Whether it is meant as one, be it readable or not."""
+    return bool(re.search(r'(?i)[{,]\s*"input_length"\s*:', text)) or any(map(_read_header, text.splitlines()))
+
+
 def read_trace(text: str) -> Workload:
     """A trace in either format, told apart by content, with its requests in order of time."""
     text = text.replace("\ufeff", "")  # files that were joined have a byte order mark each

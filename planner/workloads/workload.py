@@ -2,9 +2,10 @@
 
 import random
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Self
+from itertools import accumulate, chain
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,6 +23,7 @@ class Arrival:
     num_prompt_tokens: int
     num_output_tokens: int
     segments: tuple[int, ...] = ()  # the prompt's opening parts; equal ids stand for equal tokens
+    body: Mapping[str, Any] | None = None  # of a real request, whose lengths are unknown and given as 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Workload:
         """Mean requests per second, or None if all are due at once."""
         span_s = self.arrivals[-1].at_s
         return (len(self.arrivals) - 1) / span_s if span_s else None
+
+    @property
+    def is_real(self) -> bool:
+        return self.arrivals[0].body is not None
 
     def first(self, count: int | None) -> Self:
         return replace(self, arrivals=self.arrivals[:count])
@@ -63,6 +69,22 @@ class Workload:
             replace(arrival, at_s=at_s * stretch) for arrival, at_s in zip(self.arrivals, times, strict=True)
         )
         return replace(self, arrivals=arrivals, concurrency=None)
+
+    def repeated(self, times: int) -> Self:
+        """A paced workload, and then copies of it. They share no prefix, so that each has the same share of hits."""
+        assert self.rate is not None
+        period_s = len(self.arrivals) / self.rate
+        num_ids = 1 + max(chain.from_iterable(arrival.segments for arrival in self.arrivals), default=0)
+        arrivals = tuple(
+            replace(
+                arrival,
+                at_s=arrival.at_s + copy * period_s,
+                segments=tuple(segment + copy * num_ids for segment in arrival.segments),
+            )
+            for copy in range(times)
+            for arrival in self.arrivals
+        )
+        return replace(self, arrivals=arrivals)
 
     def prompt(self, index: int, seed: int) -> list[int]:
         """Token ids for one arrival. Prompts of different seeds share nothing, so no run warms the next one's cache."""

@@ -68,7 +68,7 @@ def test_every_key_has_a_flag(capsys):
     with pytest.raises(SystemExit):
         main(["serve", "--help"])
     words = set(capsys.readouterr().out.replace(",", " ").split())
-    sections = {"slo", "speculation", "kv", "server", "limits", "timeouts", "prefill", "decode"}
+    sections = {"slo", "speculation", "kv", "server", "limits", "timeouts", "tracing", "prefill", "decode"}
     assert key_types().keys() - words <= sections
 
 

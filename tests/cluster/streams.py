@@ -28,10 +28,14 @@ async def check_through_preemption_and_a_kill(driver, leaders, requests, expecte
 
     status = await until_preempted(driver, check_answers)
     assert status["totals"]["blocks_moved"] and status["totals"]["cached_tokens"]
+    await check_through_a_kill(driver, leaders, requests, expected)
 
-    again = asyncio.ensure_future(check_answers())
+
+async def check_through_a_kill(driver, leaders, requests, expected):
+    status = await driver.status()
+    again = asyncio.ensure_future(answers(driver, requests))
     while (await driver.status())["totals"]["output_tokens"] < status["totals"]["output_tokens"] + 20:
         await asyncio.sleep(0)
     leaders[next(worker["id"] for worker in status["workers"] if worker["role"] == "decode")].stop()
-    await again
+    assert await again == expected
     assert (await driver.status())["totals"]["replays"]

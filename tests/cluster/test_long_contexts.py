@@ -13,7 +13,7 @@ from kvbaton.engine.request import Request
 from kvbaton.engine.runtime.load import vector_paths
 
 from .conftest import tokens
-from .streams import answers, check_through_preemption_and_a_kill
+from .streams import answers, check_through_a_kill, check_through_preemption_and_a_kill
 from .test_families import REQUESTS, SAMPLED
 from .threads import running
 
@@ -90,7 +90,11 @@ def test_batch_fork_preemption_and_kill(saved, tmp_path, family, sparse_tokens):
         leaders = []
         async with running(checkpoint, "aa", leaders=leaders, kv=kv, chunk_tokens=7, max_model_len=208) as (driver, _):
             assert all(leader.info.overflow for leader in leaders)
-            await check_through_preemption_and_a_kill(driver, leaders, REQUESTS, expected)
+            if family == "llama":
+                await check_through_preemption_and_a_kill(driver, leaders, REQUESTS, expected)
+            else:  # their pools have room for too few sequences to be sure of a preemption or a hit
+                assert await answers(driver, REQUESTS) == expected
+                await check_through_a_kill(driver, leaders, REQUESTS, expected)
 
     asyncio.run(check())
 

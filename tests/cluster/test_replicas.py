@@ -68,6 +68,7 @@ def test_a_stream_goes_on_from_its_replica(saved, slow_steps, family, nodes, kv,
             while (status := await driver.status())["replicas"]["covered_tokens"] < 112:  # with some of the output
                 assert not answer.done()
                 await asyncio.sleep(0.01)
+            status |= {"refused": {}}  # which the head adds
             metrics = {
                 each.name: each.samples for each in ClusterCollector(True, status, await driver.latencies()).collect()
             }

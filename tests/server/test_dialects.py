@@ -20,7 +20,7 @@ class Question(Closed):
 
 
 class Reply:
-    id = "reply-1"
+    id = response_id = "reply-1"
 
     def __init__(self, streamed):
         self.streamed = streamed

@@ -134,7 +134,7 @@ def test_replays_are_paced():
     world.run_until(lambda: all(len(call.output) > 1 for call in calls))
     world.hosts[calls[0].trace.decode_worker].kill()
     world.run_until(lambda: world.router.totals.replays)
-    assert world.router.num_queued == 32
+    assert (len(world.router._queue), world.router.num_queued) == (32, 40)  # 8 are on their way to a worker
 
 
 def test_a_new_router_learns_the_caches():
