@@ -144,9 +144,7 @@ def ten_times_the_usual() -> dict[str, Load]:
         "n=40, top_p and penalties": post(COMPLETIONS, short | {"n": 40, "top_p": 0.9, "frequency_penalty": 0.5}),
         "40 beams": post(COMPLETIONS, short | {"n": 40, "use_beam_search": True}),
         "20 top_logprobs, n=10": post(CHAT, chat | {"logprobs": True, "top_logprobs": 20, "n": 10}),
-        "prompt_logprobs of 2,000 tokens": post(
-            COMPLETIONS, short | {"prompt": words[0] + SENTENCE * 150, "prompt_logprobs": 10}
-        ),
+        "prompt_logprobs of 2,000 tokens": post(COMPLETIONS, short | {"prompt": SENTENCE * 150, "prompt_logprobs": 10}),
         "40 stop strings": post(COMPLETIONS, short | {"stop": words[:40]}),
         "3,000 in logit_bias": post(COMPLETIONS, short | {"logit_bias": dict.fromkeys(map(str, range(3000)), -5)}),
         "10,000 allowed_token_ids": post(COMPLETIONS, short | {"allowed_token_ids": list(range(10_000))}),

@@ -77,9 +77,9 @@ class PrefillScheduler:
             return
         start = sequence.num_scheduled
         num_wanted = min(sequence.num_runnable - start, self._blocks.room(sequence))
-        own_token_ms = 0.0
-        if sequence.scores_prompt:  # until that is measured, it is taken to double a token's cost
-            own_token_ms = sequence.own_token_ms or budget.cost.token_ms
+        own_token_ms = sequence.own_token_ms
+        if sequence.scores_prompt and not own_token_ms:  # until that is measured, it is taken to double a token's cost
+            own_token_ms = budget.cost.token_ms
         num_tokens = budget.chunk_size(start, num_wanted, own_token_ms)
         if num_tokens:
             budget.take_chunk(start, num_tokens, own_token_ms)

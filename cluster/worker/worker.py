@@ -66,6 +66,7 @@ class Worker:
         self._key_root = key_root
         self._chains = KeyChains(key_root, info.block_size, info.sparse_tokens)
         self._fit = fit
+        self._beam_token_ms = 0.0  # of the latest beam step. Each is a new sequence, and too short to measure itself
         self._slo = Slo().per_stage(info.num_stages)
 
         self._pool = BlockPool(info.num_blocks, info.overflow.num_blocks if info.overflow else 0)
@@ -163,6 +164,8 @@ class Worker:
         for sequence, row, result in zip(sequences, plan.rows, results, strict=True):
             sequence.num_in_flight -= len(row.token_ids)
             sequence.own_token_ms = result.own_ms / len(row.token_ids)
+            if sequence.request.is_beam_step:
+                self._beam_token_ms = sequence.own_token_ms
             if sequence.status is Status.FINISHED:  # while this step was writing to its blocks
                 self._free(sequence)
                 continue
@@ -293,6 +296,8 @@ class Worker:
         chain = self._chains.of(command.request)
         hands_off = isinstance(command, messages.Prefill) and command.hands_off
         sequence = Sequence(command.sequence_id, command.request, command.priority, chain, hands_off)
+        if command.request.is_beam_step:
+            sequence.own_token_ms = self._beam_token_ms
         if not self._blocks.could_ever_hold(sequence):  # the router checked, but against the pools of that time
             error = f"the request does not fit the {self._info.num_blocks} KV blocks of worker {self.id}"
             self._events.append(messages.Produced(sequence.id, Update.of_failure(Failure.TOO_LONG, error)))

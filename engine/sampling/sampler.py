@@ -12,6 +12,7 @@ before, whose token decides what is allowed next. By then this step's logits are
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -30,7 +31,6 @@ from .picking import FAILED, Picker, Requests
 from .rules import RowRules, Rules, has_rules, rules_read_output
 
 MIN_LOGPROB = -9999.0  # what OpenAI reports for an impossible token, as JSON has no infinity
-_NOTICEABLE_MS = 0.1
 _NOTHING_TO_PICK = "the logits are not finite, or every token is ruled out"
 
 
@@ -50,16 +50,16 @@ class _Ruled(NamedTuple):
 
     rules: dict[int, RowRules]
     errors: dict[int, str]  # of those that fail
-    elapsed_ms: dict[int, float]  # where it is worth a scheduler's notice
 
 
 class _Outcome(NamedTuple):
     """Of one step."""
 
     picks: Tensor
-    ruled: _Ruled
+    errors: dict[int, str]  # by row
     ranking: _Ranking | None
     num_logprobs: dict[int, int]  # by row, for the rows of `ranking`
+    own_ms: dict[int, float]  # by row, for those with rules or logprobs
 
 
 class SampledTokens:
@@ -85,9 +85,9 @@ class SampledTokens:
                 results[row] = replace(results[row], logprobs=logprobs)
         if FAILED in self._picks:
             results = [RowResult(error=_NOTHING_TO_PICK) if each.token_id == FAILED else each for each in results]
-        for row, own_ms in self._outcome.ruled.elapsed_ms.items():
+        for row, own_ms in self._outcome.own_ms.items():
             results[row] = replace(results[row], own_ms=own_ms)
-        for row, error in self._outcome.ruled.errors.items():
+        for row, error in self._outcome.errors.items():
             results[row] = RowResult(error=error, broke_own_rules=True)
         return results
 
@@ -131,20 +131,27 @@ class Sampler:
         ranked_rows = _indices(list(num_logprobs), self._on_card) if num_logprobs else None
         unedited = None if ranked_rows is None else logits[ranked_rows]  # a copy
 
-        ruled = self._work_out_rules(requests)
+        own_ms: dict[int, float] = defaultdict(float)
+        ruled = self._work_out_rules(requests, own_ms)
         picks = self._picker.pick(logits, requests, ruled.rules)
 
         ranking = None
         if unedited is not None:
+            began_s = time.perf_counter()
             ranking = _rank(unedited, picks[ranked_rows].clamp(min=0), max(num_logprobs.values()), self._on_card)
-        self._last = SampledTokens(requests, _Outcome(picks, ruled, ranking, num_logprobs), self._on_card)
+            for row in num_logprobs:
+                own_ms[row] += (time.perf_counter() - began_s) * 1000 / len(num_logprobs)
+        self._last = SampledTokens(
+            requests, _Outcome(picks, ruled.errors, ranking, num_logprobs, own_ms), self._on_card
+        )
         return self._last
 
     def retire(self, sequence_ids: Iterable[SequenceId]) -> None:
         self._rules.retire(sequence_ids)
 
-    def _work_out_rules(self, requests: Requests) -> _Ruled:
-        ruled = _Ruled({}, {}, {})
+    def _work_out_rules(self, requests: Requests, own_ms: dict[int, float]) -> _Ruled:
+        """Adds each row's time to `own_ms`."""
+        ruled = _Ruled({}, {})
         for row, (sequence_id, request) in enumerate(requests):
             if not has_rules(request):
                 continue
@@ -154,8 +161,7 @@ class Sampler:
                 ruled.rules[row] = self._rules.of_row(sequence_id, request, output)
             except RequestError as error:
                 ruled.errors[row] = str(error)
-            if (elapsed_ms := (time.thread_time() - began_s) * 1000) >= _NOTICEABLE_MS:
-                ruled.elapsed_ms[row] = elapsed_ms
+            own_ms[row] += (time.thread_time() - began_s) * 1000
         return ruled
 
     def _output(self, sequence_id: SequenceId, request: SampleRequest) -> tuple[int, ...]:

@@ -40,7 +40,8 @@ def parse_object(raw: bytes, max_depth: int) -> Json:
         raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):
         raise RequestError("the body should be a JSON object")
-    if _is_deeper_than(value, max_depth):
+    could_be_too_deep = raw.count(b"[") + raw.count(b"{") > max_depth
+    if could_be_too_deep and _is_deeper_than(value, max_depth):
         raise RequestError(too_deep)
     return value
 

@@ -13,6 +13,7 @@ from .api import Api
 from .dialects.dialect import Dialect, Parsed, Query
 from .dialects.table import error_json_at
 from .http_server import body_writer
+from .json_body import Json
 from .recorder import Arrival, Recorder
 from .stream import GenerationStream
 
@@ -106,12 +107,23 @@ class GenerationResponse(Response):
 
 async def _whole_response(stream: GenerationStream, parsed: Parsed, request_id: str, scope: Scope) -> Response:
     try:
-        response = JsonResponse(await stream.whole(), headers={"X-Request-Id": request_id})
+        content = await stream.whole()
+        if parsed.generation.has_logprobs and "choices" in content:
+            content = await asyncio.to_thread(_with_encoded_choices, content)
+        response = JsonResponse(content, headers={"X-Request-Id": request_id})
         if parsed.keep is not None:
             await parsed.keep()
     except KvbatonError as error:
         return _error_response(scope, error, request_id)
     return response
+
+
+def _with_encoded_choices(content: Json) -> Json:
+    """One at a time, as the encoder holds the interpreter's lock, and all together may take tens of megabytes."""
+    choices = content["choices"]
+    for index, choice in enumerate(choices):
+        choices[index] = msgspec.Raw(msgspec.json.encode(choice))
+    return content
 
 
 async def _send_events(stream: GenerationStream, parsed: Parsed, request_id: str, scope: Scope, send: Send) -> bytes:

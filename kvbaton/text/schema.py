@@ -123,7 +123,7 @@ def _measure(node: Any, key: str | None = None) -> _SchemaSize:
             own = own._replace(num_referring=1)
     elif not isinstance(node, list):
         return _of_strings([node] if isinstance(node, str) else [])
-    elif key == "enum" and all(isinstance(item, str) for item in node):
+    elif key == "enum" and set(map(type, node)) <= {str}:
         return _of_strings(node)
     else:
         children = list(map(_measure, node))
