@@ -14,6 +14,7 @@ SLOW = (
     "tests/gpu/test_proof.py",
     "tests/hosts/",
     "tests/jobs/test_cluster.py",
+    "tests/monitor/test_collectors.py",
     "tests/planner/simulator/test_tune.py",
 )
 

@@ -75,6 +75,18 @@ def test_sigkill_leaves_nothing(config):
         serve.kill()
 
 
+@pytest.mark.parametrize("victim", ["gcs_server", "raylet", "daemon"])
+def test_without_ray_or_the_daemon_it_ends_and_leaves_nothing(config, victim):
+    with command("serve", config) as serve, Client(serve.stdout.readline().split()[-1], retry_s=0) as client:
+        client.generate("Hello", max_tokens=1)
+        processes = serve.note()
+        [daemon] = processes[0].children()
+        next((process for process in processes if process.name() == victim), daemon).kill()
+        assert serve.wait(30) != 0
+        with pytest.raises(UnavailableError):
+            client.status()
+
+
 def test_ctrl_c_during_start_up_leaves_nothing(config):
     with command("generate", "Hello", "--config", config) as generate:
         eventually(lambda: titled(generate.note(), "ray::RankActor"))

@@ -132,6 +132,21 @@ def test_a_full_disk_pauses_a_job_and_loses_nothing(small_disk, start):
     assert [listed.id for listed in head.client.jobs()] == [job.id]
 
 
+def test_on_a_full_disk_a_submit_is_refused_once_and_a_job_can_be_cancelled(small_disk, start):
+    head = start(state_dir=small_disk)
+    job = half_done(head)
+    batch = create_batch(head.openai, numbered_lines(3))
+    with suppress(OSError):
+        (small_disk / "filler").write_bytes(bytes(2 << 20))
+    stored = sorted(small_disk.rglob("*.sqlite"))
+    with Client(head.url, retry_s=3600) as patient, pytest.raises(UnavailableError, match="is full"):
+        patient.submit(["more"])
+    assert sorted(small_disk.rglob("*.sqlite")) == stored
+    job.cancel()
+    assert job.progress().state == "cancelled"
+    assert head.openai.batches.cancel(batch.id).status in ("cancelling", "cancelled")
+
+
 def restore_version_1(tmp_path, job_id="job-0123456789abcdef"):
     path = tmp_path / f"state/jobs/{job_id}.sqlite"
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -42,7 +42,7 @@ def test_a_label_cannot_add_a_metric(served):
 
 def test_only_the_empty_page_is_open(served):
     served.service.reset(server={"api_key": "key"})
-    for path in ("/metrics", "/logs"):
+    for path in ("/metrics", "/logs", "/requests"):
         assert served.http.get(path).status_code == 401
         assert served.http.get(path, headers={"authorization": "Bearer key"}).status_code == 200
     page = served.http.get("/")

@@ -110,3 +110,57 @@ def test_compare_alternates_and_keeps_a_failed_round_in_sight(peer, capsys, tmp_
     *_, ours, theirs = (line.split() for line in capsys.readouterr().out.splitlines())
     assert (ours[0], ours[3], ours[6], theirs[3]) == ("ours", "0/3", "1.00x", "1/3")
     assert len((tmp_path / "runs.jsonl").read_text().splitlines()) == 6
+
+
+def test_it_says_which_limit_was_broken(peer, capsys):
+    peer.faults = [None, "stall"]
+    assert main(["bench", "8:3", "--url", peer.url, "--requests", "2", "--ttft-ms", "0.001", "--gap-ms", "250"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.splitlines()[1].split()[-2:] == ["2", "1"]
+    assert "2 had their first token after more than 0.001 ms" in printed.err
+    assert "1 had a gap of more than 250 ms" in printed.err
+
+
+def test_real_prompts_keep_their_settings_and_each_run_has_its_own_salt(served, bench, tmp_path):
+    lines = ["one", {"Prompt": "two", "max_tokens": 2, "id": 7}, {"messages": [{"role": "user", "content": "three"}]}]
+    (path := tmp_path / "prompts.jsonl").write_text("\r\n\r\n".join(map(json.dumps, lines)), encoding="utf-16")
+    served.service.script = served.ids("abcd")
+    runs = bench(served, str(path), "--max-tokens", "4", "--rate", "50,60", *PATIENT)["runs"]
+    assert [(run["requests"], run["good_share"]) for run in runs] == [(3, 1)] * 2
+    requests = [stream.request for stream in served.service.streams[1:]]
+    prompts = {served.tokenizer.decode(list(request.prompt)): request.max_tokens for request in requests}
+    assert (prompts.pop("one"), prompts.pop("two")) == (4, 2) and "three" in prompts.popitem()[0]
+    assert len({request.cache_salt for request in requests}) == 2
+
+
+def test_chat_times_each_token_once(served, bench, tmp_path):
+    served.service.script = served.ids("abcd")
+    [timing] = Target.find(served.url, chat=True).run(synthetic("3:4", 1))
+    assert len(timing.waits_ms) == timing.num_tokens == 4 and "user" in served.prompt_text()
+    (path := tmp_path / "prompts.TXT").write_text('\n"Why," she asked\n')
+    assert bench(served, str(path), "--chat", "--max-tokens", "2")["runs"][0]["requests"] == 1
+    assert '"Why," she asked' in served.prompt_text() and "user" in served.prompt_text()
+
+
+def test_a_server_without_cache_salt(peer, bench, tmp_path):
+    peer.unknown_field = "cache_salt"
+    (path := tmp_path / "prompts.txt").write_text("Hello")
+    result = bench(peer, str(path))
+    assert "earlier one in its cache" in result["notes"][0] and peer.bodies[-1]["max_tokens"] == 256
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        (b'"a"\n\n{"text": "b"}', [], "line 3: an item should have either `prompt` or `messages`"),
+        (b'{"prompt": "a", "n": 2}', [], "leave out `n`"),
+        (b'"caf\xe9"', [], "line 1 is not UTF-8"),
+        (b"My prompts\n", [], "Prompts are a job's JSONL"),
+        (b'"a"', ["--scale", "2"], "--scale cannot change"),
+        (b"TIMESTAMP,ContextTokens,GeneratedTokens\n0,1,1", ["--max-tokens", "2"], "is for a file of prompts"),
+    ],
+)
+def test_a_bad_file_is_refused_before_any_load(peer, capsys, tmp_path, content, flags, message):
+    (path := tmp_path / "prompts.jsonl").write_bytes(content)
+    assert main(["bench", "--url", peer.url, str(path), *flags]) == 1
+    assert message in capsys.readouterr().err and not peer.bodies

@@ -95,6 +95,25 @@ def test_the_simulator_ranks_a_split_first_when_a_stream_leaves_no_time_for_pref
     assert goodputs["1:1"] > 1.2 * goodputs["colocated"] > 0  # a step of 25 ms spends 10 on reading the weights
 
 
+def test_a_short_workload_is_repeated_and_finds_the_goodput_of_a_long_one():
+    config = Config.parse({"model": "none", "workers": 2})
+    short, long = (tuning.evaluate(tuning.Trial(config, MACHINE, synthetic("500:8", count))) for count in (4, 400))
+    assert short.found_limit and short.run.requests > 4
+    assert short.goodput == pytest.approx(long.goodput, rel=0.3)
+
+
+def test_the_copies_of_a_workload_share_nothing():
+    twice = synthetic("prefix", 2).at_rate(1).repeated(2)
+    assert [(each.at_s, each.segments) for each in twice.arrivals] == [(0, (0,)), (1, (0,)), (2, (1,)), (3, (1,))]
+
+
+def test_with_no_limit_found_nothing_is_saved(config, capsys, monkeypatch):
+    monkeypatch.setattr(tuning, "_MAX_SIMULATION_WORK", 0)
+    monkeypatch.setattr("kvbaton.cli.tune._try_all", lambda trials: list(map(tuning.evaluate, trials)))
+    assert main(["tune", str(config), "20:4", "--requests", "4", *ESTIMATE]) == 1
+    assert "No limit was found" in capsys.readouterr().out and list(config.parent.iterdir()) == [config]
+
+
 def test_a_window_lets_requests_be_longer_than_the_pool():
     config, workload = Config.parse({"model": "none"}), synthetic("1000:10")
     small_pool = replace(MACHINE, info=structs.replace(MACHINE.info, num_blocks=16))
@@ -122,8 +141,9 @@ def test_from_a_profile_of_a_real_cluster(tmp_path, capsys):
     model = tiny_checkpoint(tmp_path / "model", vocab_size=30_000)
     config = tmp_path / "cluster.yaml"
     config.write_text(json.dumps({"model": str(model), "device": "cpu", "max_batch": 8, "kv": {"memory": "4MiB"}}))
-    assert main(["tune", str(config), "100:10", "--requests", "20", "--workers", "2"]) == 0
-    printed = capsys.readouterr().out
+    assert main(["tune", str(config), "100:10", "--requests", "20", "--workers", "2", "--ttft-ms", "100"]) == 0
+    printed, progress = capsys.readouterr()
+    assert "simulating: 100%" in progress
     assert "Step costs are profiled here" in printed and "1:1 |#" in printed and "colocated |#" in printed
     assert read_config(tmp_path / "cluster.tuned.yaml", {}).workers == 2
 
