@@ -15,6 +15,7 @@ SLOW = (
     "tests/hosts/",
     "tests/jobs/test_cluster.py",
     "tests/monitor/test_collectors.py",
+    "tests/monitor/test_page_live.py",
     "tests/planner/simulator/test_tune.py",
 )
 

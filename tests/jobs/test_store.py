@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kvbaton import Client, RequestError, UnavailableError
-from tests.jobs.harness import WINDOW
+from tests.jobs.harness import WINDOW, create_batch, numbered_lines
 from tests.server.harness import until
 
 PROMPTS = [f"item {index}" for index in range(40)]

@@ -31,6 +31,7 @@ class WatchedService(ScriptedService):
             endpoint = Endpoint(f"pool-{worker_id}", "node", None, b"", ("127.0.0.1", 1))
             info = RunnerInfo(backend, b"", num_blocks=1000, block_size=16, max_batch=8, chunk_tokens=64)
             router.join(Hello(worker_id, 100 + worker_id, endpoint, info, b"", StepCost(1, 1, 1, 1, 1), []))
+        router.events.clear()
         self.router, self.events, self.stage = router, EventLog(), "started"
 
     def pretend_traffic(self):

@@ -18,7 +18,9 @@ def test_a_clients_id_is_kept_as_text_and_finds_the_request(served, stream):
     assert (b"x-request-id", given.encode()) in response.headers.raw
 
     [line] = served.http.get("/logs", params={"after": cursor}).json()["lines"]
-    assert line["message"].endswith(f"request_id={given!r}") and "queue_ms=1 prefill_ms=2 handoff_ms=3" in line["message"]
+    assert (
+        line["message"].endswith(f"request_id={given!r}") and "queue_ms=1 prefill_ms=2 handoff_ms=3" in line["message"]
+    )
     record = find(served, given).json()
     assert (record["request_id"], record["outcome"], record["completion_tokens"]) == (given, "length", 2)
     assert (record["queue_ms"], record["prefill_ms"], record["handoff_ms"], record["link"]) == (1, 2, 3, "shm")

@@ -50,7 +50,9 @@ def test_marks_inside_strings_count_against_no_limit(served):
 
 def test_equal_grammars_are_checked_once_and_shared_without_their_descriptions(served, monkeypatch):
     checked, check = [], Grammars.check
-    monkeypatch.setattr(Grammars, "check", lambda grammars, grammar: checked.append(grammar) or check(grammars, grammar))
+    monkeypatch.setattr(
+        Grammars, "check", lambda grammars, grammar: checked.append(grammar) or check(grammars, grammar)
+    )
     for letter in "ab":
         schema = {"properties": {"description": {"enum": ["once"]}}, "description": letter * 1_000_000}
         assert served.post(**with_schema(schema, n=4)).status_code == 200
