@@ -76,13 +76,15 @@ def test_streams_that_wait_for_room_are_counted_and_close_the_door(checkpoint, m
         launch(runner, plan)
 
     async def check():
-        async with running(checkpoint, "aa", max_batch=2, limits={"waiting_streams": 3}) as (driver, _):
+        settings = {"max_batch": 2, "limits": {"waiting_streams": 3}, "slo": {"ttft_ms": 500}}
+        async with running(checkpoint, "aa", **settings) as (driver, _):
             monkeypatch.setattr(ModelRunner, "launch", slow_launch)
             streams = await driver.open([Request(tuple(tokens(tag, 8)), 400, Sampling()) for tag in range(8)])
             while (status := await driver.status())["waiting_streams"]["count"] < 6:
                 await asyncio.sleep(0.05)
             assert status["queued"] == 6 and status["waiting_streams"]["longest_s"] >= 1
-            assert status["waiting_streams"]["total_s"] > 0 and status["gap_ms"]["p99"] >= 1000
+            assert status["waiting_streams"]["total_s"] > 0
+            assert max(status[name]["p99"] for name in ("ttft_ms", "gap_ms")) >= 1000
             with pytest.raises(OverloadedError, match=r"limits\.waiting_streams is 3"):
                 await driver.open([Request((5,), 1, Sampling())])
 

@@ -16,10 +16,12 @@ from kvbaton.engine.backends.base import Norm, QkNorms, Recurrence, Weight
 from kvbaton.engine.backends.batch import Batch
 from kvbaton.engine.backends.codec import Codec
 from kvbaton.engine.backends.coded import Coded
-from kvbaton.engine.backends.cuda import delta_net, grouped, kernels, paged, quantized
+from kvbaton.engine.backends.cuda import delta_net, grouped, kernels, paged, quantized, sketches
 from kvbaton.engine.backends.cuda.attention import choose
 from kvbaton.engine.backends.cuda.backend import CudaBackend
 from kvbaton.engine.backends.cuda.inputs import stage
+from kvbaton.engine.backends.cuda.overflow import LongRow
+from kvbaton.engine.backends.sparse import Sketches
 from kvbaton.engine.kv.layout import KvLayout
 from kvbaton.engine.model.formats import Format
 from kvbaton.engine.model.spec import SILU, AttentionSpec, DeltaNetSpec, GateSpec, LatentSpec, RopeSpec
@@ -59,7 +61,7 @@ def compile_instead_of_running(monkeypatch, capability):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     compiled = {}
-    for _, name, kernel in jitted(delta_net, grouped, kernels, paged, quantized):
+    for _, name, kernel in jitted(delta_net, grouped, kernels, paged, quantized, sketches):
 
         def build(*args, warmup, name=name, run=kernel.run, **kwargs):
             compiled.setdefault(name, set()).add(run(*args, warmup=True, **kwargs))
@@ -209,3 +211,19 @@ def test_adapters_products_fit(monkeypatch, capability):
         narrow = grouped.linear(bfloat16(num_tokens, HIDDEN_SIZE), Weight(bfloat16(3, 8, HIDDEN_SIZE)), groups)
         grouped.linear(narrow, Weight(bfloat16(3, HIDDEN_SIZE, 8)), groups)
     assert_fit(compiled["_multiply"], capability)
+
+
+def test_pieces_of_an_overflow_and_the_scores_of_sketches_fit(monkeypatch, capability):
+    compiled = compile_instead_of_running(monkeypatch, capability)
+    kv = bfloat16(1, 32, 8, 128)
+    for num_tokens in (1, 64):
+        rows = LongRow.of(Batch.of([Row(0, 4000, (0,) * num_tokens, (0,) * 128)], 32), 0).alone
+        for start in (0, 1024, 2048):
+            piece = paged.Piece(start, start + 1024, paged.Softmax.of_no_keys(num_tokens * 32, 128))
+            paged.attend(bfloat16(num_tokens, 32, 128), kv, kv, rows, LLAMA_8B, piece=piece)
+    assert len(compiled["_attend"]) == 2
+    assert_fit(compiled["_attend"], capability)
+
+    of_keys = Sketches(bfloat16(1, 8, 2, 128), torch.empty(1, 8, 32, 32, dtype=torch.uint8))
+    sketches.score(torch.empty(1, 8, 4, 128), of_keys, torch.empty(1, 128, dtype=torch.int64))
+    assert_fit(compiled["_score"], capability, on_tensor_cores=False)

@@ -14,8 +14,9 @@ PATIENCE_MS = 60_000
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("model") / "<img src=x onerror=alert(1)>").mkdir()
     settings = {
-        "model": tiny_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=65536),
+        "model": tiny_checkpoint(folder, max_position_embeddings=65536),
         "served_model_name": MARKUP,
         "device": "cpu",
         "local_prefill": "never",
@@ -93,7 +94,7 @@ def test_a_job_shows_its_progress_and_can_be_cancelled(cluster, pages):
         job = cluster.client.submit([{"prompt": "x", "max_tokens": 1}, "y"], max_tokens=60_000, **EXACT)
         row = page.locator("#jobs tr", has_text=job.id)
         expect(row).to_contain_text("1 of 2", timeout=PATIENCE_MS)
-        expect(row).to_contain_text(MARKUP)
+        expect(row).to_contain_text("<img src=x onerror=alert(1)>")
         row.get_by_role("button").click()
         expect(row.locator(".pill")).to_have_text("cancelled")
         assert job.progress().state == "cancelled"

@@ -30,7 +30,7 @@ def test_a_clients_id_is_kept_as_text_and_finds_the_request(served, stream):
 
 def test_a_refusal_and_a_failure_have_their_reasons(served):
     num_before = served.records.refusals["context_length"]
-    refusal = served.post(prompt="x", max_tokens=5000)
+    refusal = served.post(prompt="x" * 5000)
     record = find(served, refusal.headers["x-request-id"]).json()
     assert (record["outcome"], record["reason"]) == ("refused", "context_length")
 

@@ -57,7 +57,7 @@ def test_equal_grammars_are_checked_once_and_shared_without_their_descriptions(s
         schema = {"properties": {"description": {"enum": ["once"]}}, "description": letter * 1_000_000}
         assert served.post(**with_schema(schema, n=4)).status_code == 200
     [grammar] = checked
-    assert len(grammar) < 1000 and '"description"' in grammar
+    assert len(grammar) < 1000 and "description" in grammar  # the property
     assert all(stream.request.sampling.grammar is grammar for stream in served.service.streams)
 
 

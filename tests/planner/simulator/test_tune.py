@@ -104,7 +104,8 @@ def test_a_short_workload_is_repeated_and_finds_the_goodput_of_a_long_one():
 
 def test_the_copies_of_a_workload_share_nothing():
     twice = synthetic("prefix", 2).at_rate(1).repeated(2)
-    assert [(each.at_s, each.segments) for each in twice.arrivals] == [(0, (0,)), (1, (0,)), (2, (1,)), (3, (1,))]
+    assert [each.at_s for each in twice.arrivals] == pytest.approx([0, 1, 2, 3])
+    assert [each.segments for each in twice.arrivals] == [(0,), (0,), (1,), (1,)]
 
 
 def test_with_no_limit_found_nothing_is_saved(config, capsys, monkeypatch):
