@@ -16,7 +16,7 @@ const $ = (selector) => document.querySelector(selector);
 
 const number = (value, digits = 0) => value.toLocaleString("en-US", { maximumFractionDigits: digits });
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
-const rounded = (value) => number(value, value < 100 ? 1 : 0);
+const rounded = (value) => number(value, value < 1 ? 2 : value < 100 ? 1 : 0);
 const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString();
 const listed = (...parts) => parts.filter(Boolean).join(" · ");
 const words = (name) => name.replaceAll("_", " ");

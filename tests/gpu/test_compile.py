@@ -213,17 +213,20 @@ def test_adapters_products_fit(monkeypatch, capability):
     assert_fit(compiled["_multiply"], capability)
 
 
-def test_pieces_of_an_overflow_and_the_scores_of_sketches_fit(monkeypatch, capability):
+@pytest.mark.parametrize("spec", [LLAMA_8B, LATENT], ids=["Llama", "a latent"])
+def test_pieces_of_an_overflow_fit(monkeypatch, capability, spec):
     compiled = compile_instead_of_running(monkeypatch, capability)
-    kv = bfloat16(1, 32, 8, 128)
-    for num_tokens in (1, 64):
-        rows = LongRow.of(Batch.of([Row(0, 4000, (0,) * num_tokens, (0,) * 128)], 32), 0).alone
-        for start in (0, 1024, 2048):
-            piece = paged.Piece(start, start + 1024, paged.Softmax.of_no_keys(num_tokens * 32, 128))
-            paged.attend(bfloat16(num_tokens, 32, 128), kv, kv, rows, LLAMA_8B, piece=piece)
-    assert len(compiled["_attend"]) == 2
+    kv = bfloat16(1, 32, spec.num_kv_heads, spec.head_dim)
+    rows = LongRow.of(Batch.of([Row(0, 4000, (0,) * 64, (0,) * 128)], 32), 0).alone
+    for start in (0, 1024, 2048):
+        piece = paged.Piece(start, start + 1024, paged.Softmax.of_no_keys(64 * spec.num_heads, spec.value_dim))
+        paged.attend(bfloat16(64, spec.num_heads, spec.head_dim), kv, kv, rows, spec, piece=piece)
+    assert len(compiled["_attend"]) == 1
     assert_fit(compiled["_attend"], capability)
 
+
+def test_the_scores_of_sketches_fit(monkeypatch, capability):
+    compiled = compile_instead_of_running(monkeypatch, capability)
     of_keys = Sketches(bfloat16(1, 8, 2, 128), torch.empty(1, 8, 32, 32, dtype=torch.uint8))
     sketches.score(torch.empty(1, 8, 4, 128), of_keys, torch.empty(1, 128, dtype=torch.int64))
     assert_fit(compiled["_score"], capability, on_tensor_cores=False)

@@ -167,8 +167,8 @@ def attend(
     # The loads from the table take half of the stages, so it takes 5 to have two tiles of keys in flight.
     num_stages = 5 if queries.itemsize == 2 and padded_dim <= 128 and not coding else 3
     default = Tile(pair_tile, 8 if pair_tile >= 64 else 4, num_stages)
-    if piece is not None:  # it must be launched only once
-        return launch(default)
+    if piece is not None:  # it must be launched only once. It has no table, so half the stages hold as many keys
+        return launch(default._replace(num_stages=(num_stages + 1) // 2))
     can_reshape = pair_tile >= 64 and num_splits == 1 and not invariant  # where splits begin follows the pairs' tile
     sizes = (num_heads, spec.head_dim, *keys.shape[1:], spec.window, rows.most_tokens == 1)
     shape = ("attend", queries.dtype, sizes, coding.codec.bits if coding else 0, invariant, can_reshape)
