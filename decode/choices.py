@@ -25,7 +25,7 @@ class ChoiceLimit:
         if priority not in self._reserved_ms:
             self._reserved_ms[priority] = self._time_of_streams_behind(priority)
         reserved_ms = self._reserved_ms[priority]
-        return reserved_ms is None or self._budget.has_time_beside(reserved_ms)
+        return reserved_ms is None or self._budget.has_time_to_fill(reserved_ms)
 
     def _time_of_streams_behind(self, priority: Priority) -> float | None:
         """None if no other request has a stream here, ahead or behind."""

@@ -99,7 +99,7 @@ class DecodeScheduler:
                 continue
             if sequence.num_scheduled == sequence.max_slots:
                 continue  # its last token is in flight
-            if plan.sequences and plan.sequences[-1].priority.background and not budget.has_time:
+            if plan.sequences and plan.sequences[-1].priority.background and not budget.has_time_to_fill():
                 break  # job items only fill the step, though one always runs
             if sequence.request.forks and not choices.allows(sequence, plan.sequences):
                 continue

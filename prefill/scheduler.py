@@ -51,6 +51,9 @@ class PrefillScheduler:
         for sequence in self._queues.prompts():
             if not budget.has_room_for_chunk(0):
                 return
+            comes_in_bursts = sequence.request.forks or sequence.priority.background
+            if plan.chunks and comes_in_bursts and not budget.has_time_to_fill():
+                return
             if sequence.status is Status.PREFILL:
                 self._grow_or_restart(sequence, plan)
             if sequence.status is not Status.WAITING:

@@ -11,6 +11,7 @@ from .cost import StepCost
 
 _GAP_SHARE = 0.7  # the rest is for the cost model's error and the way to the client
 _TTFT_SHARE = 0.25
+_FILL_SHARE = 0.7  # of a step with streams. Rows that can wait come in bursts, which keep the front end busy too
 _MIN_CHUNK_TOKENS = 16
 _MIN_HALF_STEP_TOKENS = 4  # on a slow CPU, 16 tokens alone outlast half a step
 
@@ -43,14 +44,16 @@ class Budget:
         self.cost = cost
         self._num_tokens = 0
         self._left_ms = limit_ms  # for further rows, and for reading the weights
+        self._unfilled_ms = limit_ms * (1 - _FILL_SHARE) if has_streams else 0.0
         self._left_tokens = chunk_tokens
 
     @property
     def has_time(self) -> bool:
-        return self.has_time_beside(0.0)
+        return self._left_ms > self.cost.weights_ms(self._num_tokens)
 
-    def has_time_beside(self, reserved_ms: float) -> bool:
-        return self._left_ms - reserved_ms > self.cost.weights_ms(self._num_tokens)
+    def has_time_to_fill(self, reserved_ms: float = 0.0) -> bool:
+        """Whether a row that could wait should run, with that much kept for rows that cannot."""
+        return self._left_ms - self._unfilled_ms - reserved_ms > self.cost.weights_ms(self._num_tokens)
 
     def take_token(self, start: int, own_ms: float = 0.0) -> None:
         self._left_ms -= self.cost.of_row(start, 1) + own_ms

@@ -83,6 +83,8 @@ def _read_file(name: str, max_tokens: int | None) -> "Workload":
 
     with Path(name).open("rb") as file:
         text = decode(file).read()
+    if not text.strip():
+        raise RequestError("the file is empty")
     if is_trace(text):
         return read_trace(text)
     if is_prompt_file(name, text):
