@@ -1,5 +1,6 @@
 import pytest
 import torch
+from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kvbaton.engine.request import Sampling
@@ -27,6 +28,10 @@ def new_sampler(rows_on_card=None):
 
 def random_logits(num_rows, seed=0):
     return torch.randn(num_rows, VOCAB, generator=torch.Generator().manual_seed(seed)) * 3
+
+
+def untimed(sampled):
+    return [replace(result, own_ms=0.0) for result in sampled.results()]
 
 
 def sample_request(position=0, history=(), **fields):
@@ -63,7 +68,7 @@ def sample(device):
     def run(logits, requests):
         rows = logits.expand(len(requests), -1).clone(memory_format=torch.contiguous_format)
         sampled = sampler.sample(rows.cuda() if device == "cuda" else rows, list(enumerate(requests)))
-        results = sampled.results()
+        results = untimed(sampled)
         for token_id, result in zip(sampled.token_ids.tolist(), results, strict=True):
             assert 0 <= token_id < VOCAB
             assert result.error or result.token_id == token_id

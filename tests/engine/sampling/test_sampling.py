@@ -9,7 +9,7 @@ from transformers.generation import logits_process as hf
 from kvbaton.engine.sampling import picking
 from kvbaton.engine.sampling.sampler import MIN_LOGPROB, score
 
-from .conftest import EOS, VOCAB, new_sampler, random_logits, sample_request
+from .conftest import EOS, VOCAB, new_sampler, random_logits, sample_request, untimed
 
 
 def tokens(results):
@@ -73,13 +73,13 @@ def test_a_row_is_bit_identical_alone_and_in_any_batch_on_any_threads():
     rng = random.Random(1)
     requests = [(i, random_request(rng)) for i in range(64)]
     logits = random_logits(64).bfloat16().float()  # with plenty of ties
-    alone = [new_sampler().sample(logits[i : i + 1].clone(), [requests[i]]).results()[0] for i in range(64)]
+    alone = [untimed(new_sampler().sample(logits[i : i + 1].clone(), [requests[i]]))[0] for i in range(64)]
     before = torch.get_num_threads()
     try:
         for num_threads in (1, 2, 5):
             torch.set_num_threads(num_threads)
             rows = rng.sample(range(64), 50)
-            assert new_sampler().sample(logits[rows], [requests[i] for i in rows]).results() == [alone[i] for i in rows]
+            assert untimed(new_sampler().sample(logits[rows], [requests[i] for i in rows])) == [alone[i] for i in rows]
     finally:
         torch.set_num_threads(before)
 
