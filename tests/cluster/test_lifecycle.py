@@ -17,7 +17,8 @@ from .conftest import EXACT, alive, at_rest, eventually, process_tree, titled, t
 
 
 def shared_memory():
-    return set(Path("/dev/shm").glob("*"))
+    """Without the semaphores of `kvbaton tune`, whose tests may run meanwhile."""
+    return set(Path("/dev/shm").glob("*")) - set(Path("/dev/shm").glob("sem.mp-*"))
 
 
 @contextmanager

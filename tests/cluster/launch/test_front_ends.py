@@ -4,6 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import openai
@@ -30,6 +31,16 @@ def pids_of(cluster):
     return [front_end["pid"] for front_end in cluster.client.status()["front_ends"]]
 
 
+def stop(process):
+    """Until the signal has reached every thread, one of them may still accept a connection."""
+    process.suspend()
+    eventually(lambda: all(stat.read_text().rpartition(") ")[2][0] == "T" for stat in thread_stats(process)))
+
+
+def thread_stats(process):
+    return Path(f"/proc/{process.pid}/task").glob("*/stat")
+
+
 @contextmanager
 def a_client_of_each(cluster):
     """Each has one connection, which it makes while the other front end is stopped."""
@@ -37,7 +48,7 @@ def a_client_of_each(cluster):
         clients = []
         for other in map(psutil.Process, reversed(pids_of(cluster))):
             http = stack.enter_context(httpx.Client(base_url=cluster.url, headers=KEY, trust_env=False, timeout=60))
-            other.suspend()
+            stop(other)
             try:
                 http.get("/health").raise_for_status()
             finally:

@@ -56,7 +56,24 @@ def test_it_says_when_colocated_wins_and_takes_the_fewest_workers_that_do():
 
 def test_from_a_data_sheet_to_a_config(config, tmp_path, capsys):
     plot = tmp_path / "ratios.svg"
-    assert main(["tune", str(config), "200:20", "--requests", "40", *ESTIMATE, "--json", "--plot", str(plot)]) == 0
+    assert (
+        main(
+            [
+                "tune",
+                str(config),
+                "200:20",
+                "--ttft-ms",
+                "800",
+                "--requests",
+                "40",
+                *ESTIMATE,
+                "--json",
+                "--plot",
+                str(plot),
+            ]
+        )
+        == 0
+    )
     found, output = json.loads(capsys.readouterr().out), tmp_path / "cluster.tuned.yaml"
     assert found["estimated"] and any("not measured" in note for note in found["notes"])
     assert {(each["workers"], each["ratio"]) for each in found["results"]} == {
@@ -84,13 +101,15 @@ def simulated(workload, machine, **settings):
 
 
 def test_the_simulator_ranks_colocated_first_when_nearly_all_work_is_prefill():
-    best, goodputs, verdict = simulated(synthetic("1000:2", 100), MACHINE, local_prefill="never", slo={"gap_ms": 1000})
+    best, goodputs, verdict = simulated(
+        synthetic("1000:2", 100), MACHINE, local_prefill="never", slo={"gap_ms": 1000, "ttft_ms": 1000}
+    )
     assert best.ratio == "colocated" and "Colocated wins" in verdict
     assert goodputs["colocated"] / goodputs["1:1"] > 1.8  # two workers prefill, against one
 
 
 def test_the_simulator_ranks_a_split_first_when_a_stream_leaves_no_time_for_prefill():
-    best, goodputs, verdict = simulated(synthetic("1000:40", 60), MACHINE, slo={"gap_ms": 25})
+    best, goodputs, verdict = simulated(synthetic("1000:40", 60), MACHINE, slo={"gap_ms": 25, "ttft_ms": 1000})
     assert best.ratio == "1:1" and "Splitting wins" in verdict
     assert goodputs["1:1"] > 1.2 * goodputs["colocated"] > 0  # a step of 25 ms spends 10 on reading the weights
 
