@@ -164,7 +164,7 @@ class Worker:
         for sequence, row, result in zip(sequences, plan.rows, results, strict=True):
             sequence.num_in_flight -= len(row.token_ids)
             sequence.own_token_ms = result.own_ms / len(row.token_ids)
-            if sequence.request.is_beam_step:
+            if result.own_ms and sequence.request.is_beam_step:
                 self._beam_token_ms = sequence.own_token_ms
             if sequence.status is Status.FINISHED:  # while this step was writing to its blocks
                 self._free(sequence)

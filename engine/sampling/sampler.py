@@ -12,7 +12,6 @@ before, whose token decides what is allowed next. By then this step's logits are
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -50,6 +49,7 @@ class _Ruled(NamedTuple):
 
     rules: dict[int, RowRules]
     errors: dict[int, str]  # of those that fail
+    elapsed_ms: dict[int, float]
 
 
 class _Outcome(NamedTuple):
@@ -131,27 +131,23 @@ class Sampler:
         ranked_rows = _indices(list(num_logprobs), self._on_card) if num_logprobs else None
         unedited = None if ranked_rows is None else logits[ranked_rows]  # a copy
 
-        own_ms: dict[int, float] = defaultdict(float)
-        ruled = self._work_out_rules(requests, own_ms)
-        picks = self._picker.pick(logits, requests, ruled.rules)
+        rules, errors, own_ms = self._work_out_rules(requests)
+        picks = self._picker.pick(logits, requests, rules)
 
         ranking = None
         if unedited is not None:
             began_s = time.perf_counter()
             ranking = _rank(unedited, picks[ranked_rows].clamp(min=0), max(num_logprobs.values()), self._on_card)
-            for row in num_logprobs:
-                own_ms[row] += (time.perf_counter() - began_s) * 1000 / len(num_logprobs)
-        self._last = SampledTokens(
-            requests, _Outcome(picks, ruled.errors, ranking, num_logprobs, own_ms), self._on_card
-        )
+            row_ms = (time.perf_counter() - began_s) * 1000 / len(num_logprobs)
+            own_ms |= {row: own_ms.get(row, 0.0) + row_ms for row in num_logprobs}
+        self._last = SampledTokens(requests, _Outcome(picks, errors, ranking, num_logprobs, own_ms), self._on_card)
         return self._last
 
     def retire(self, sequence_ids: Iterable[SequenceId]) -> None:
         self._rules.retire(sequence_ids)
 
-    def _work_out_rules(self, requests: Requests, own_ms: dict[int, float]) -> _Ruled:
-        """Adds each row's time to `own_ms`."""
-        ruled = _Ruled({}, {})
+    def _work_out_rules(self, requests: Requests) -> _Ruled:
+        ruled = _Ruled({}, {}, {})
         for row, (sequence_id, request) in enumerate(requests):
             if not has_rules(request):
                 continue
@@ -161,7 +157,7 @@ class Sampler:
                 ruled.rules[row] = self._rules.of_row(sequence_id, request, output)
             except RequestError as error:
                 ruled.errors[row] = str(error)
-            own_ms[row] += (time.thread_time() - began_s) * 1000
+            ruled.elapsed_ms[row] = (time.thread_time() - began_s) * 1000
         return ruled
 
     def _output(self, sequence_id: SequenceId, request: SampleRequest) -> tuple[int, ...]:
